@@ -3,9 +3,10 @@
     python benchmarks/own_shapes.py fit --out shapes.csv
     iosim bench --shapes shapes.csv --out benchmarks/data/own_h100.csv
 
-`fit` covers every algorithm and pass, with unlikely tiles too. `usual` adds larger shapes with the
-planner's own tiles, which is what most people run. Both are fitted. `tune` holds other shapes,
-each with the configurations that `iosim tune` ranks first, to see how good its first choice is.
+`fit` covers every algorithm and pass, with unlikely tiles too. `usual` and `defaults` have the
+planner's own tiles, which is what most people run. `rivals` has the configurations between which
+`iosim tune` must decide. All four are fitted. `tune` holds other shapes, each with the
+configurations that `iosim tune` ranks first, to see how good its first choice is.
 """
 
 from __future__ import annotations
@@ -45,6 +46,17 @@ USUAL_PLAN = (
     ("flash2", "prefill", 12, 100),
     ("decode", "decode", 24, 0),
     ("naive", "decode", 10, 0),
+)
+# Kind of shape, shapes, the configurations ranked first, and others that are nearly as good.
+RIVAL_PLAN = (("prefill", 140, 4, 5), ("decode", 70, 3, 3))
+DEFAULT_PLAN = (
+    ("tiled", "backward", 40),
+    ("flash2", "prefill", 20),
+    ("flash2", "backward", 20),
+    ("flash1", "prefill", 10),
+    ("naive", "prefill", 40),
+    ("naive", "decode", 20),
+    ("naive", "backward", 20),
 )
 TUNE_KINDS = ("prefill",) * 20 + ("decode",) * 10
 TUNE_RANKS = (0, 1, 2, 4, 7)
@@ -94,7 +106,29 @@ def tune_schedules(rng: random.Random, gpu: Gpu) -> Iterator[Schedule]:
                 yield candidate.cost.schedule
 
 
-PURPOSES = {"fit": fit_schedules, "usual": usual_schedules, "tune": tune_schedules}
+def rival_schedules(rng: random.Random, gpu: Gpu) -> Iterator[Schedule]:
+    for kind, shapes, best, others in RIVAL_PLAN:
+        for _ in range(shapes):
+            ranked = [c.cost for c in tune(_shape(rng, gpu, "tiled", kind), gpu).candidates]
+            near = [c for c in ranked[best:] if c.predicted_us < 1.2 * ranked[0].predicted_us]
+            yield from (
+                c.schedule for c in ranked[:best] + rng.sample(near, min(others, len(near)))
+            )
+
+
+def default_schedules(rng: random.Random, gpu: Gpu) -> Iterator[Schedule]:
+    for algorithm, kind, shapes in DEFAULT_PLAN:
+        for _ in range(shapes):
+            yield plan(_shape(rng, gpu, algorithm, kind), gpu, algorithm)
+
+
+PURPOSES = {
+    "fit": fit_schedules,
+    "usual": usual_schedules,
+    "rivals": rival_schedules,
+    "defaults": default_schedules,
+    "tune": tune_schedules,
+}
 
 
 def main() -> None:
