@@ -16,7 +16,13 @@ from iosim.algorithms.layout import blocks_per_sm, with_splits
 from iosim.hardware import Gpu
 from iosim.model.constants import Constants, FitKey, architecture, nearest_fit, pass_of
 from iosim.model.pace import corner
-from iosim.model.roofline import CARD_SHARPNESS, TASK_SHARPNESS, hbm_time_us, stage_time
+from iosim.model.roofline import (
+    CARD_SHARPNESS,
+    TASK_SHARPNESS,
+    first_loads_us,
+    hbm_time_us,
+    stage_time,
+)
 from iosim.model.traffic import compulsory_bytes, stage_traffic
 from iosim.model.visits import masked_visits
 from iosim.model.waves import equal_waves, is_unequal, unequal_estimate
@@ -51,6 +57,7 @@ class Kernel(NamedTuple):
     can_split: bool
     times_us: list[tuple[float, float]]  # a step and the rest of a task, for 1, 2, ... blocks
     start_us: float
+    fill_us: float
     l2_step_us: float  # what a step takes from the whole card's L2
     power_step_us: float  # and from its clock
     constants: Constants
@@ -94,6 +101,7 @@ def _kernels(member: str, method: Method, family: Family, gpu: Gpu) -> list[Kern
                 not method.refusal(large, gpu, tiles._replace(splits=2)),
                 [time.pace.on_sm(blocks) for blocks in range(1, resident + 1)],
                 time.start_us,
+                time.pace.fill_us,
                 time.l2_us / traffic.steps,
                 time.power_us / traffic.steps,
                 k,
@@ -141,10 +149,12 @@ def _best_split(kernel: Kernel, problem: Problem, gpu: Gpu, hbm_us: float) -> tu
         burst_us, combine_us = _ends_us(problem, gpu, splits, k)
         slowed_us = (steps * kernel.power_step_us + burst_us) / tasks
         time_us = kernel.start_us + combine_us
+        fill_us = kernel.fill_us + first_loads_us(hbm_us / 2, tasks, steps, sms * resident)
         for rounds, blocks, sharing in phases:
             step_us, rest_us = kernel.times_us[sharing - 1]
-            own_us = average * step_us + rest_us + blocks * slowed_us
-            memory_us = blocks * card_us / tasks + (step_us / 2 + ramp_us) / rounds / len(phases)
+            once = 1 / rounds / len(phases)
+            own_us = average * step_us + rest_us + blocks * slowed_us + fill_us * once
+            memory_us = blocks * card_us / tasks + (step_us + ramp_us) * once
             time_us += rounds * corner(own_us, memory_us, TASK_SHARPNESS)
         best = min(best, (time_us, tiles))
     return best

@@ -37,7 +37,7 @@ class Constants(NamedTuple):
     load_cost: float = 1.0  # of fetching a step's tiles into one SM
     saturating_warps: float = 0.0  # warps that each scheduler needs to hide their stalls
     step_kilocycles: float = 0.0  # barriers and waits in each step
-    edge_cost: float = 0.0  # extra, in steps, for a tile that a causal mask cuts
+    edge_cost: float = 0.0  # extra, in steps, for a tile cut by a causal mask or the last key
     task_kilocycles: float = 0.0  # latency of a task's prologue and epilogue
     ends_cost: float = 1.0  # of the prologue's and epilogue's bytes, at the rate of one SM
     burst_cost: float = 0.0  # of the epilogues' stores at L2's rate: blocks end together
@@ -52,6 +52,7 @@ class Constants(NamedTuple):
     start_us: float = 0.0  # what a launch with steps takes beyond an empty one
     append_cost: float = 0.0  # of copying new keys and values to a cache, if the call does
     warm_l2_share: float = 0.0  # of L2 that keeps the inputs, if calls are timed on the same ones
+    rescale_cost: float = 0.0  # of shrinking an element of O in a step, relative to an exponential
 
 
 class ErrorRange(NamedTuple):

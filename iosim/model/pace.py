@@ -7,6 +7,7 @@ warps, and for its loads. Other blocks on the SM work meanwhile.
 
 from __future__ import annotations
 
+from math import gcd
 from typing import NamedTuple
 
 from iosim.hardware import Gpu
@@ -16,7 +17,8 @@ from iosim.problem import Problem
 from iosim.schedule import Stage
 
 THREADS_PER_WARP_ROW = 128  # one warp for each of an SM's four schedulers
-WIDEST_AMORTISED_TILE = 128  # with more keys in a step, wgmma kernels wait no less for each key
+STEP_SHARPNESS = 3  # of the corner between a step's limits
+OVERLAPPED_SHARPNESS = 6  # the same, where the kernel keeps them out of each other's way
 
 
 class Pace(NamedTuple):
@@ -24,7 +26,7 @@ class Pace(NamedTuple):
     tensor_us: float
     softmax_us: float
     shared_us: float
-    busy_us: float  # the three together
+    busy_us: float  # the three together, or if they overlap, the products alone
     # What it waits for.
     stalled_us: float  # the least that it takes with so few warps, however idle the SM
     load_us: float  # its tiles, at the rate of one SM
@@ -34,16 +36,17 @@ class Pace(NamedTuple):
     wait_us: float  # their latency
     edge_steps: float  # masking single scores, in steps
     shared_bytes: float = 0.0  # that one step reads and writes
+    fill_us: float = 0.0  # what a block must load before its first product, at the rate of one SM
+    sharpness: int = STEP_SHARPNESS
 
     def loads_us(self, blocks: int) -> float:
         return max(blocks * self.load_us, self.load_us + self.latency_us)
 
     def step_us(self, blocks: int) -> float:
         """Its turn on the SM, its stalls or its loads, whichever is longest, rounded off."""
-        cubes: float = (
-            (blocks * self.busy_us) ** 3 + self.stalled_us**3 + self.loads_us(blocks) ** 3
-        )
-        return float(cubes ** (1 / 3))
+        p = self.sharpness
+        powers = (blocks * self.busy_us) ** p + self.stalled_us**p + self.loads_us(blocks) ** p
+        return float(powers ** (1 / p))
 
     def on_sm(self, blocks: int) -> tuple[float, float]:
         """A step, and the rest of a task, with this many blocks on the SM."""
@@ -91,39 +94,59 @@ def block_pace(
     softmax_us = exponentials / exponentials_per_ns / 1e3 * softmax_cost(stage, problem, k)
     shared_us = shared_bytes / shared_gb_per_s / 1e3 * k.shared_cost
     barriers_us = k.step_kilocycles * 1e3 / gpu.boost_mhz
+    outputs = flops / (4 * stage.tile_k)  # the elements of O that a forward step adds to
+    rescale_us = outputs / exponentials_per_ns / 1e3 * k.rescale_cost
+    wait_us = k.task_kilocycles * 1e3 / gpu.boost_mhz
     warps = block.threads / THREADS_PER_WARP_ROW  # on each scheduler
     if block.instruction == "wgmma":
+        warps = max(1.0, warps - 1)  # one warpgroup only loads
+    if block.overlapped:
+        # A warpgroup goes round a chain: its own Q K^T, then the softmax and the rescaling, for
+        # which it shares the SM with the others. Only if that is short are the tensor cores busy.
+        busy_us = max(tensor_us, shared_us)
+        own_us = (busy_us / 2 + softmax_us * k.saturating_warps) / warps
+        stalled_us = own_us + softmax_us + rescale_us + barriers_us
+        wait_us += softmax_us  # a task's first softmax has no product to run under
+    elif block.instruction == "wgmma":
         # The tensor cores fetch their own operands, and run beside another warpgroup's softmax.
         # One block has the SM to itself, so nothing fills the wait at its barriers.
-        barriers_us *= max(1.0, stage.tile_k / WIDEST_AMORTISED_TILE)
         products_us = max(tensor_us, shared_us)
-        busy_us = corner(products_us, softmax_us, 3 if block.overlapped else 2) + barriers_us
-        warps = max(1.0, warps - 1)  # one warpgroup only loads
+        busy_us = corner(products_us, softmax_us + rescale_us, 2) + barriers_us
+        stalled_us = (products_us + softmax_us) * k.saturating_warps / warps + barriers_us
     else:
         products_us = corner(tensor_us, shared_us, 3)  # operands stream in while others multiply
-        busy_us = products_us + softmax_us
+        busy_us = products_us + softmax_us + rescale_us
+        stalled_us = busy_us * k.saturating_warps / warps + barriers_us
+
+    ends_bytes, fill_bytes = (loaded_bytes + stored_bytes - stepped_bytes) / tasks, step_bytes / 2
+    if stage.blocks == "persistent":  # it fetches every later prologue during the task before
+        prologue_bytes = sum(n * move.tensor.element_bytes for move, n in moves[:first]) / tasks
+        ends_bytes, fill_bytes = ends_bytes - prologue_bytes, fill_bytes + prologue_bytes
     return Pace(
         tensor_us,
-        softmax_us,
+        softmax_us + rescale_us,
         shared_us,
         busy_us,
-        (products_us + softmax_us) * k.saturating_warps / warps + barriers_us,
+        stalled_us,
         step_bytes * us_per_byte * k.load_cost,
         latency_us / block.buffers * k.load_cost,
-        (loaded_bytes + stored_bytes - stepped_bytes) / tasks * us_per_byte * k.ends_cost,
-        k.task_kilocycles * 1e3 / gpu.boost_mhz,
-        k.edge_cost and k.edge_cost * _edge_steps(stage, problem),
+        ends_bytes * us_per_byte * k.ends_cost,
+        wait_us,
+        k.edge_cost and k.edge_cost * _edge_steps(stage, problem, k) / stage.splits,
         shared_bytes,
+        fill_bytes * us_per_byte * k.ends_cost,
+        OVERLAPPED_SHARPNESS if block.overlapped else STEP_SHARPNESS,
     )
 
 
-def _edge_steps(stage: Stage, problem: Problem) -> float:
-    """The steps of a task whose tile is cut by the mask."""
+def _edge_steps(stage: Stage, problem: Problem, k: Constants) -> float:
+    """The steps of an outer tile that are cut by the mask, or by the end of the keys."""
     if problem.causal and problem.n > 1 and stage.skips_masked:
-        ratio = stage.tile_q / stage.tile_k
-        cut = max(1.0, ratio if stage.outer == "query" else 1 / ratio)
-        return cut * (2 if problem.window else 1) / stage.splits
-    return 0.0
+        inner = stage.tile_k if stage.outer == "query" else stage.tile_q
+        crossed = (stage.tile_q + stage.tile_k - gcd(stage.tile_q, stage.tile_k)) / inner
+        return crossed * (2 if problem.window else 1)
+    checks_once = stage.outer == "query" and not k.ragged_cost
+    return 1.0 if checks_once and problem.n_kv % stage.tile_k else 0.0
 
 
 def peak_tflops(problem: Problem, gpu: Gpu) -> float:

@@ -18,7 +18,7 @@ from iosim.problem import Problem
 from iosim.schedule import Stage
 
 CARD_SHARPNESS = 4  # of the corner between HBM and L2
-TASK_SHARPNESS = 12  # of the corner between those and a block's own pace
+TASK_SHARPNESS = 8  # of the corner between those and a block's own pace
 
 
 class StageTime(NamedTuple):
@@ -101,19 +101,31 @@ def stage_time(
     start_us += max(0.0, pace.ends_us + pace.wait_us - rest_us)
     time_us = start_us
     ramp_us = min(k.ramp_us, hbm_us)  # a short read never gets up to speed, and loses less
+    fill_us = pace.fill_us
+    if steps:
+        fill_us += first_loads_us(hbm_time_us(hbm_bytes[0], 0, gpu), tasks, steps, sms * resident)
     phases: list[tuple[Phase, float]] = []
     for phase in deal(traffic, problem, sms, resident, rest_us / step_us if step_us else 1.0):
         rounds, blocks, sharing = phase
         each_us, other_us = (step_us, rest_us) if sharing == fullest else pace.on_sm(sharing)
         own_us = steps / tasks * each_us + other_us + blocks * (power_us + burst_us) / tasks
-        # However slow the memory, half a step is left to compute when its last byte arrives.
-        drain_us = 0.0 if phases else (each_us / 2 + ramp_us) / rounds
-        task_us = corner(own_us, blocks * card_us + drain_us, TASK_SHARPNESS)
+        memory_us = blocks * card_us
+        if not phases:
+            # No step starts before its bytes arrive, and one is left to compute after the last do.
+            own_us += fill_us / rounds
+            memory_us += (each_us + ramp_us) / rounds
+        task_us = corner(own_us, memory_us, TASK_SHARPNESS)
         phases.append((phase, task_us))
         time_us += rounds * task_us
     waves = tasks / (sms * resident)
     card = (power_us, burst_us, l2_us, hbm_us, loaded_bytes / best_rate / 1e3 + stores_us)
     return StageTime(time_us, start_us, pace, phases, resident, waves, steps / sms, *card, k)
+
+
+def first_loads_us(reads_us: float, tasks: int, steps: int, slots: int) -> float:
+    """The first blocks all ask HBM for their prologue and first keys at once. Each of the two is
+    taken as half a step's share of the launch's reads."""
+    return reads_us * min(1.0, slots / tasks) * min(1.0, 1 / (steps / tasks + 0.5))
 
 
 def _epilogues_us(traffic: StageTraffic, gpu: Gpu) -> float:

@@ -130,24 +130,25 @@ def unequal_estimate(
 def _last_tasks(stage: Stage, problem: Problem, count: int, ends: float) -> list[float]:
     """The lengths of the last `count` tasks in the order of `Stage.tasks`, in steps."""
     heads = problem.heads // stage.heads_per_task * (1 if problem.lengths else problem.batch)
-    copies = stage.splits * stage.slices(problem)
+    splits, slices = stage.splits, stage.slices(problem)
     group = min(stage.heads_per_group, heads)
     last_group = heads % group or group
     direction = -1 if stage.last_tile_first else 1
     masks = sorted((mask for mask, _ in problem.sequences), key=lambda mask: -mask.n_kv)
-    needed = ceil_div(count, last_group * copies)
+    needed = ceil_div(count, last_group * splits * slices)
     head: list[float] = []
     for mask in masks:
         tiles = range(stage.outer_tiles(mask))[::direction][-needed:]
-        head += _lengths(stage, mask, tiles, stage.splits, ends)
+        head += _lengths(stage, mask, tiles, 1, ends if splits == 1 else 0)
 
     def tasks_of(heads_in_group: int) -> list[float]:
-        repeats = heads_in_group * copies
-        if repeats == 1:
+        repeats = heads_in_group * slices
+        if repeats * splits == 1:
             return head
         tasks: list[float] = []
-        for length in head[-ceil_div(count, repeats) :]:
-            tasks += [length] * min(repeats, count)
+        for length in head[-ceil_div(count, repeats * splits) :]:
+            cut = [length] if splits == 1 else _cut(round(length), splits, ends)
+            tasks += cut * min(repeats, count)
         return tasks
 
     tasks = tasks_of(last_group)
@@ -155,6 +156,11 @@ def _last_tasks(stage: Stage, problem: Problem, count: int, ends: float) -> list
         whole = tasks if last_group == group else tasks_of(group)
         tasks = whole * ceil_div(count - len(tasks), len(whole)) + tasks
     return tasks[-count:]
+
+
+def _cut(steps: int, splits: int, ends: float) -> list[float]:
+    """The lengths of one tile's splits. They take whole steps, so some take one more."""
+    return [steps * (s + 1) // splits - steps * s // splits + ends for s in range(splits)]
 
 
 def _lengths(stage: Stage, mask: Mask, tiles: range, splits: int, ends: float) -> list[float]:

@@ -12,6 +12,7 @@ from iosim.measurements import ShapeRow, problem_cells
 from iosim.model import constants
 from iosim.model.constants import Constants, ErrorRange, Fit, FitKey, fit_key, nearest_fit
 from iosim.model.cost import Cost, call_time, cost
+from iosim.problem import Problem
 from iosim.studies.validate import Score, quantile, schedule_of, score
 
 FOLDS = 5
@@ -19,6 +20,7 @@ MIN_ROWS = 10
 MAX_ROWS = 2000  # for one fit: each takes a few seconds for a hundred rows
 _TYPICAL_ERROR = 0.04  # rows off by much more pull on the fit no harder than by their sign
 _PULL = 0.01  # towards the defaults, so that constants that the rows do not settle stay sane
+_RIVAL_WEIGHT = 2  # of the differences between one shape's tiles, by which `tune` ranks them
 _LEAST = {"tensor_cost": 1.0, "hbm_cost": 1.0}  # no kernel beats the calibration
 
 
@@ -138,11 +140,20 @@ def solve(samples: Sequence[Sample], start: Mapping[str, float]) -> Fit:
         raise InputError(f"A fit has {len(start)} constants. Keep {constants.MAX_CONSTANTS}.")
     defaults = list(map(_default, start))
     floors = [_LEAST.get(name.rpartition(".")[2], 0.0) for name in start]
+    shapes: dict[tuple[Problem, str], list[int]] = {}
+    for index, sample in enumerate(samples):
+        shapes.setdefault((sample.row.problem, sample.row.gpu.name), []).append(index)
+    rivals = [rows for rows in shapes.values() if len(rows) > 1]
 
     def residuals(values: Any) -> list[float]:
         fit = Fit(dict(zip(start, values.tolist(), strict=True)))
         pulls = [_PULL * math.log((1 + v) / (1 + d)) for v, d in zip(values, defaults, strict=True)]
-        return [math.log1p(sample.error(fit)) for sample in samples] + pulls
+        errors = [math.log1p(sample.error(fit)) for sample in samples]
+        gaps = []
+        for rows in rivals:
+            mean = sum(errors[row] for row in rows) / len(rows)
+            gaps += [_RIVAL_WEIGHT * (errors[row] - mean) for row in rows]
+        return errors + gaps + pulls
 
     solution = least_squares(
         residuals,
