@@ -53,6 +53,8 @@ class Constants(NamedTuple):
     append_cost: float = 0.0  # of copying new keys and values to a cache, if the call does
     warm_l2_share: float = 0.0  # of L2 that keeps the inputs, if calls are timed on the same ones
     rescale_cost: float = 0.0  # of shrinking an element of O in a step, relative to an exponential
+    start_kilocycles: float = 0.0  # small launches around the main one, which go by the clock
+    warm_partition_share: float = 0.0  # as warm_l2_share, but of one partition: each has a copy
 
 
 class ErrorRange(NamedTuple):

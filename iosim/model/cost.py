@@ -20,7 +20,7 @@ from iosim.model.constants import (
     nearest_fit,
     profile_names,
 )
-from iosim.model.l2 import StageHbm, hbm_traffic
+from iosim.model.l2 import StageHbm, hbm_traffic, partitions
 from iosim.model.roofline import StageTime, largest, plain_roofline_us, stage_time
 from iosim.model.traffic import StageTraffic
 from iosim.problem import Problem
@@ -127,7 +127,7 @@ class Cost:
             elif wanted.architecture != used.architecture:
                 cards = used.architecture.title()
                 notes.append(f"The kernel's constants were fitted on {cards} cards.")
-            if fit.values.get("append_cost") or fit.values.get("warm_l2_share"):
+            if any(map(fit.values.get, ("append_cost", "warm_l2_share", "warm_partition_share"))):
                 notes.append("The time is with a warm L2, and includes writing the KV cache.")
         if problem.dtype == "fp8" and not gpu.fp8_tensor_tflops:
             notes.append(f"{gpu.name} has no fp8 tensor cores, so the products run in 16 bits.")
@@ -250,7 +250,7 @@ def call_time(
         if stage.pass_ not in fits:
             fits[stage.pass_] = fit_of(fit_key(schedule, stage.pass_))
         k = fits[stage.pass_].of(stage.kernel)
-        missed = _cold_share(problem, gpu, k) if k.warm_l2_share else 1.0
+        missed = _cold_share(problem, gpu, k) if k.warm_l2_share or k.warm_partition_share else 1.0
         hbm_bytes = read_bytes * missed, (sustained_bytes - read_bytes) * missed
         times.append(
             stage_time(counted, hbm_bytes, problem, gpu, blocks_per_sm(stage.block, gpu), k)
@@ -262,7 +262,8 @@ def call_time(
 
 def _cold_share(problem: Problem, gpu: Gpu, k: Constants) -> float:
     """The share of its inputs that a call does not find in L2 when it repeats on the same ones."""
-    fullness = counts.compulsory_bytes(problem) / (k.warm_l2_share * gpu.l2_bytes)
+    kept_share = k.warm_l2_share + k.warm_partition_share / partitions(gpu)
+    fullness = counts.compulsory_bytes(problem) / (kept_share * gpu.l2_bytes)
     return 1 - 1 / (1 + min(fullness, 100.0) ** 6)
 
 

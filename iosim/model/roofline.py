@@ -98,6 +98,7 @@ def stage_time(
     step_us, rest_us = pace.on_sm(fullest)
     # The first blocks all start at once, so nothing hides their prologue.
     start_us = rates.launch_us + rates.hbm_startup_us + (k.start_us if steps else k.helper_us)
+    start_us += k.start_kilocycles * 1e3 / gpu.boost_mhz if steps else 0.0
     start_us += max(0.0, pace.ends_us + pace.wait_us - rest_us)
     time_us = start_us
     ramp_us = min(k.ramp_us, hbm_us)  # a short read never gets up to speed, and loses less

@@ -129,7 +129,9 @@ def _fit_and_test(key: FitKey, training: list[Sample], others: list[Sample]) -> 
 
 
 def _default(name: str) -> float:
-    return float(getattr(Constants(), name.rpartition(".")[2]))
+    """The value for a kernel that wastes nothing. If L2 is warm at all, that is all of it."""
+    ideal = Constants(warm_partition_share=1.0)
+    return float(getattr(ideal, name.rpartition(".")[2]))
 
 
 def solve(samples: Sequence[Sample], start: Mapping[str, float]) -> Fit:
