@@ -5,15 +5,17 @@
 
 `fit` covers every algorithm and pass, with unlikely tiles too. `usual` and `defaults` have the
 planner's own tiles, which is what most people run. `rivals` has the configurations between which
-`iosim tune` must decide. All four are fitted. `tune` holds other shapes, each with the
-configurations that `iosim tune` ranks first, to see how good its first choice is.
+`iosim tune` must decide. All four are fitted, and the other two never are. `tune` has the
+configurations that `iosim tune` ranks first, to see how good its first choice is. `test` has the
+planner's tiles, also for windows, unequal lengths and a few queries on a long cache.
 """
 
 from __future__ import annotations
 
 import argparse
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from irregular_shapes import draw
 
@@ -58,8 +60,20 @@ DEFAULT_PLAN = (
     ("naive", "decode", 20),
     ("naive", "backward", 20),
 )
-TUNE_KINDS = ("prefill",) * 20 + ("decode",) * 10
-TUNE_RANKS = (0, 1, 2, 4, 7)
+TEST_PLAN = (
+    ("tiled", "prefill", 20),
+    ("tiled", "decode", 15),
+    ("tiled", "backward", 15),
+    ("flash2", "prefill", 10),
+    ("flash2", "backward", 5),
+    ("flash1", "prefill", 5),
+    ("naive", "prefill", 12),
+    ("naive", "decode", 10),
+    ("naive", "backward", 8),
+)
+UNUSUAL_SHAPES = 10  # of each sort
+TUNE_KINDS = ("prefill", "prefill", "decode") * 27
+TUNE_RANKS = 8
 
 
 def _shape(rng: random.Random, gpu: Gpu, algorithm: str, kind: str) -> Problem:
@@ -102,7 +116,7 @@ def tune_schedules(rng: random.Random, gpu: Gpu) -> Iterator[Schedule]:
     for kind in TUNE_KINDS:
         candidates = tune(_shape(rng, gpu, "tiled", kind), gpu).candidates
         for rank, candidate in enumerate(candidates):
-            if rank in TUNE_RANKS or candidate.is_default:
+            if rank < TUNE_RANKS or candidate.is_default:
                 yield candidate.cost.schedule
 
 
@@ -116,10 +130,24 @@ def rival_schedules(rng: random.Random, gpu: Gpu) -> Iterator[Schedule]:
             )
 
 
-def default_schedules(rng: random.Random, gpu: Gpu) -> Iterator[Schedule]:
-    for algorithm, kind, shapes in DEFAULT_PLAN:
+def default_schedules(
+    rng: random.Random, gpu: Gpu, kinds: Sequence[tuple[str, str, int]] = DEFAULT_PLAN
+) -> Iterator[Schedule]:
+    for algorithm, kind, shapes in kinds:
         for _ in range(shapes):
             yield plan(_shape(rng, gpu, algorithm, kind), gpu, algorithm)
+
+
+def test_schedules(rng: random.Random, gpu: Gpu) -> Iterator[Schedule]:
+    yield from default_schedules(rng, gpu, TEST_PLAN)
+    for _ in range(UNUSUAL_SHAPES):
+        p, cached = (_shape(rng, gpu, "tiled", kind) for kind in ("prefill", "decode"))
+        heads = {"d": p.d, "heads": p.heads, "kv_heads": p.kv_heads, "causal": True}
+        window = rng.randint(p.n // 16, p.n // 2)
+        lengths = tuple(rng.randint(p.n // 16, p.n) for _ in range(p.batch + 1))
+        yield plan(Problem(p.n, batch=p.batch, window=window, **heads), gpu)
+        yield plan(Problem(lengths=lengths, **heads), gpu)
+        yield plan(replace(cached, n=rng.randint(2, 128), causal=True), gpu)
 
 
 PURPOSES = {
@@ -128,6 +156,7 @@ PURPOSES = {
     "rivals": rival_schedules,
     "defaults": default_schedules,
     "tune": tune_schedules,
+    "test": test_schedules,
 }
 
 
@@ -135,12 +164,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("purpose", choices=PURPOSES)
     parser.add_argument("--gpu", default="h100")
+    parser.add_argument("--seed", default="", help="any text gives other shapes")
     parser.add_argument("--out", required=True)
     options = parser.parse_args()
     schedules = PURPOSES[options.purpose]
     rows = [
         {"impl": s.algorithm, **problem_cells(s.problem), **s.tiles._asdict()}
-        for s in schedules(random.Random(options.purpose), load_gpu(options.gpu))
+        for s in schedules(random.Random(options.purpose + options.seed), load_gpu(options.gpu))
     ]
     write_table(options.out, ("impl", *SHAPE_COLUMNS, *Tiles._fields), rows)
 

@@ -81,7 +81,7 @@ def locked_sums(kernel: Kernel, problem: Problem, main: Stage) -> Stages:
         each_step += load(*sums) + store(*sums)
         for_delta, for_clearing = for_clearing, for_delta
         if 2 * problem.batch * problem.heads > _MOST_STAGING_BLOCKS:
-            main = main._replace(blocks="per_head")
+            main = main._replace(kernel=f"{main.kernel}.whole", blocks="per_head")
     return (
         pass_over_rows("clear dQ", "clear", problem, for_clearing, store(t.dq_sum, t.dq)),
         main._replace(before=for_delta, each_step=each_step, steps_rotated=not problem.causal),

@@ -115,6 +115,7 @@ class _Call:
         kernel = self._kernel(compute)
         threads_per_row = max(WARP, kernel.threads // kernel.tile_q)
         tile_k = ceil_div(self.problem.n_kv, threads_per_row) * threads_per_row
+        computed = 1 << (tile_k - 1).bit_length() if kernel.pads_rows else tile_k
         return Stage(
             name,
             kernel.name,
@@ -124,7 +125,7 @@ class _Call:
             tile_k,
             kernel.block(self.gpu),
             each_step=moves,
-            work=StepWork(0, kernel.tile_q * tile_k * (compute != "elementwise")),
+            work=StepWork(0, kernel.tile_q * computed * (compute != "elementwise")),
             pass_=self.pass_,
         )
 

@@ -62,6 +62,7 @@ class Kernel(NamedTuple):
     instruction: Literal["mma", "wgmma"] | None = "mma"
     buffers: int = 1
     overlapped: bool = False
+    pads_rows: bool = False  # works on each row of scores as if its length were a power of two
     warp_rows: int = 16  # rows that share one read of an operand from shared memory
     persistent: bool = False
     last_tile_first: bool = False  # under a causal mask
