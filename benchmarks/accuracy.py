@@ -30,6 +30,7 @@ FITTED = (
     DATA / "torch_h100_more.csv",
     DATA / "own_h100.csv",
     DATA / "own_h100_defaults.csv",
+    DATA / "own_h100_few.csv",
     DATA / "own_h100_rivals.csv",
 )
 NEVER_FITTED = (DATA / "torch_test_h100.csv", DATA / "tune_h100.csv", DATA / "torch_h200.csv")

@@ -5,9 +5,10 @@
 
 `fit` covers every algorithm and pass, with unlikely tiles too. `usual` and `defaults` have the
 planner's own tiles, which is what most people run. `rivals` has the configurations between which
-`iosim tune` must decide. All four are fitted, and the other two never are. `tune` has the
-configurations that `iosim tune` ranks first, to see how good its first choice is. `test` has the
-planner's tiles, also for windows, unequal lengths and a few queries on a long cache.
+`iosim tune` must decide, and `few` has a few queries on a long cache. Those five are fitted, and the
+other two never are. `tune` has the configurations that `iosim tune` ranks first, to see how good
+its first choice is. `test` has the planner's tiles, also for windows, unequal lengths and few
+queries.
 """
 
 from __future__ import annotations
@@ -71,6 +72,7 @@ TEST_PLAN = (
     ("naive", "decode", 10),
     ("naive", "backward", 8),
 )
+FEW_SHAPES = 45
 UNUSUAL_SHAPES = 10  # of each sort
 TUNE_KINDS = ("prefill", "prefill", "decode") * 27
 TUNE_RANKS = 8
@@ -130,6 +132,15 @@ def rival_schedules(rng: random.Random, gpu: Gpu) -> Iterator[Schedule]:
             )
 
 
+def few_schedules(rng: random.Random, gpu: Gpu) -> Iterator[Schedule]:
+    for _ in range(FEW_SHAPES):
+        cached = _shape(rng, gpu, "tiled", "decode")
+        problem = replace(cached, n=round(2 ** rng.uniform(1, 6)), causal=True)
+        ranked = [c.cost for c in tune(problem, gpu, "decode").candidates]
+        near = [c for c in ranked[1:] if c.predicted_us < 1.3 * ranked[0].predicted_us]
+        yield from (c.schedule for c in ranked[:1] + rng.sample(near, min(3, len(near))))
+
+
 def default_schedules(
     rng: random.Random, gpu: Gpu, kinds: Sequence[tuple[str, str, int]] = DEFAULT_PLAN
 ) -> Iterator[Schedule]:
@@ -155,6 +166,7 @@ PURPOSES = {
     "usual": usual_schedules,
     "rivals": rival_schedules,
     "defaults": default_schedules,
+    "few": few_schedules,
     "tune": tune_schedules,
     "test": test_schedules,
 }

@@ -108,6 +108,7 @@ class Stage(NamedTuple):
     last_tile_first: bool = False  # under a causal mask, that is the longest task first
     steps_reversed: bool = False  # a task visits its inner tiles from last to first
     steps_rotated: bool = False  # the task of outer tile t starts t steps in, and wraps round
+    empty_launches: int = 0  # that come first and move next to nothing, as to clear a counter
 
     @property
     def moves(self) -> tuple[Move, ...]:

@@ -26,7 +26,7 @@ class Pace(NamedTuple):
     tensor_us: float
     softmax_us: float
     shared_us: float
-    busy_us: float  # the three together, or if they overlap, the products alone
+    busy_us: float  # all of it together, or if they overlap, the products alone
     # What it waits for.
     stalled_us: float  # the least that it takes with so few warps, however idle the SM
     load_us: float  # its tiles, at the rate of one SM
@@ -38,6 +38,8 @@ class Pace(NamedTuple):
     shared_bytes: float = 0.0  # that one step reads and writes
     fill_us: float = 0.0  # what a block must load before its first product, at the rate of one SM
     sharpness: int = STEP_SHARPNESS
+    rescale_us: float = 0.0  # beside the softmax: shrinking O to the new maximum
+    exponentials_us: float = 0.0  # the softmax's least, with no fitted cost
 
     def loads_us(self, blocks: int) -> float:
         return max(blocks * self.load_us, self.load_us + self.latency_us)
@@ -91,7 +93,8 @@ def block_pace(
 
     tflops, exponentials_per_ns, shared_gb_per_s = sm_rates(stage, problem, gpu)
     tensor_us = flops / tflops / 1e6 * k.tensor_cost
-    softmax_us = exponentials / exponentials_per_ns / 1e3 * softmax_cost(stage, problem, k)
+    exponentials_us = exponentials / exponentials_per_ns / 1e3
+    softmax_us = exponentials_us * softmax_cost(stage, problem, k)
     shared_us = shared_bytes / shared_gb_per_s / 1e3 * k.shared_cost
     barriers_us = k.step_kilocycles * 1e3 / gpu.boost_mhz
     outputs = flops / (4 * stage.tile_k)  # the elements of O that a forward step adds to
@@ -124,7 +127,7 @@ def block_pace(
         ends_bytes, fill_bytes = ends_bytes - prologue_bytes, fill_bytes + prologue_bytes
     return Pace(
         tensor_us,
-        softmax_us + rescale_us,
+        softmax_us,
         shared_us,
         busy_us,
         stalled_us,
@@ -136,6 +139,8 @@ def block_pace(
         shared_bytes,
         fill_bytes * us_per_byte * k.ends_cost,
         OVERLAPPED_SHARPNESS if block.overlapped else STEP_SHARPNESS,
+        rescale_us,
+        exponentials_us,
     )
 
 

@@ -41,10 +41,11 @@ class StageTime(NamedTuple):
         """The time that each resource would take alone, if it were used evenly."""
         pace, steps = self.pace, self.steps_per_sm
         used_us = max(pace.busy_us * steps + self.power_us, self.l2_floor_us, self.hbm_us)
-        # In a pass along rows, the fitted cost of a score is mostly waiting for memory.
-        softmax_us = pace.softmax_us / (
-            1 if pace.tensor_us else max(1, self.constants.softmax_cost)
-        )
+        softmax_us = pace.exponentials_us
+        if pace.tensor_us:  # in a pass along rows, a score's fitted cost is mostly a wait for memory
+            softmax_us = max(softmax_us, pace.softmax_us) + pace.rescale_us
+        lost_us = max(0.0, self.time_us - self.start_us - used_us)
+        fixed_us = min(lost_us, pace.wait_us)  # one task's latency, which no launch is without
         waiting = "too few blocks" if self.waves < 1 else "latency"
         return {
             "tensor cores": pace.tensor_us * steps + self.power_us,
@@ -52,8 +53,8 @@ class StageTime(NamedTuple):
             "shared memory": pace.shared_us * steps,
             "L2": self.l2_floor_us,
             "HBM": self.hbm_us,
-            "launch": self.start_us,
-            waiting: max(0.0, self.time_us - self.start_us - used_us),
+            "launch": self.start_us + fixed_us,
+            waiting: lost_us - fixed_us,
         }
 
     @property
@@ -97,7 +98,8 @@ def stage_time(
     fullest = min(resident, -(-tasks // sms))
     step_us, rest_us = pace.on_sm(fullest)
     # The first blocks all start at once, so nothing hides their prologue.
-    start_us = rates.launch_us + rates.hbm_startup_us + (k.start_us if steps else k.helper_us)
+    start_us = (rates.launch_us + rates.hbm_startup_us) * (1 + stage.empty_launches)
+    start_us += k.start_us if steps else k.helper_us
     start_us += k.start_kilocycles * 1e3 / gpu.boost_mhz if steps else 0.0
     start_us += max(0.0, pace.ends_us + pace.wait_us - rest_us)
     time_us = start_us

@@ -76,7 +76,7 @@ class _Call:
         tile_k = self._evened(problem.n_kv, columns) if kernel.fills_card else kernel.tile_k
         tile_q = self._rows(kernel, problem.n, columns)
         depth = kernel.depth(problem)
-        return Stage(
+        stage = Stage(
             name,
             kernel.name,
             compute,
@@ -89,13 +89,14 @@ class _Call:
             pass_=self.pass_,
             splits=columns,
         )
+        return self._queued(kernel, stage)
 
     def product(self, name: str, compute: str, left: Tensor, right: Tensor, out: Tensor) -> Stage:
         problem, kernel = self.problem, self._kernel("product")
         width = min(kernel.depth(problem), kernel.slice_width or problem.d)
         length = problem.n if out.rows == "query" else problem.n_kv
         rows, inner = self._rows(kernel, length, ceil_div(problem.d, width)), kernel.tile_k
-        return Stage(
+        stage = Stage(
             name,
             kernel.name,
             compute,
@@ -109,13 +110,16 @@ class _Call:
             pass_=self.pass_,
             slice_width=width,
         )
+        return self._queued(kernel, stage)
 
     def along_rows(self, name: str, compute: str, moves: tuple[Move, ...]) -> Stage:
         """A task takes `tile_q` whole rows. Its threads all hold the same number of scores."""
         kernel = self._kernel(compute)
         threads_per_row = max(WARP, kernel.threads // kernel.tile_q)
         tile_k = ceil_div(self.problem.n_kv, threads_per_row) * threads_per_row
-        computed = 1 << (tile_k - 1).bit_length() if kernel.pads_rows else tile_k
+        computed = tile_k
+        if kernel.pads_rows:  # the padding is computed but not moved, which is half a score's work
+            computed = (tile_k + (1 << (tile_k - 1).bit_length())) // 2
         return Stage(
             name,
             kernel.name,
@@ -128,6 +132,11 @@ class _Call:
             work=StepWork(0, kernel.tile_q * computed * (compute != "elementwise")),
             pass_=self.pass_,
         )
+
+    def _queued(self, kernel: Kernel, stage: Stage) -> Stage:
+        """Blocks that draw their tiles from a counter need it cleared first."""
+        draws = kernel.persistent and stage.task_count(self.problem) > self.gpu.sms
+        return stage._replace(empty_launches=1) if draws else stage
 
     def _kernel(self, job: str) -> Kernel:
         return next(self.profile.matching(job, self.problem, self.gpu))

@@ -63,11 +63,16 @@ def _step(stage: StageCost, problem: Problem, gpu: Gpu) -> list[tuple[str, str, 
         )
         if us > 0.0005
     ]
-    together = (
-        "products and softmax side by side, and barriers"
-        if block.instruction == "wgmma"
-        else "products, or their operands if slower, + softmax"
-    )
+    if step.rescale_us:
+        outputs = f"{work.flops // (4 * traffic.stage.tile_k):,} outputs a step / {rates[1]}"
+        rows.append(("rescaling", f"{outputs} x {k.rescale_cost:.2f}", _us(step.rescale_us)))
+    together = "products, or their operands if slower, + softmax"
+    if block.overlapped:
+        together = "products, or their operands if slower"
+        chain = "a warpgroup's Q K^T, then softmax and rescaling beside the others'"
+        rows.append(("stalls", chain, _us(step.stalled_us)))
+    elif block.instruction == "wgmma":
+        together = "products and softmax side by side, and barriers"
     blocks = max(phase.blocks_per_sm for phase, _ in stage.time.phases)
     shared = (
         f"rounded max of {blocks} x {_us(step.busy_us)} of work, {_us(step.stalled_us)} of stalls "
