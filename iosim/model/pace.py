@@ -7,7 +7,7 @@ warps, and for its loads. Other blocks on the SM work meanwhile.
 
 from __future__ import annotations
 
-from math import gcd
+from math import ceil, gcd
 from typing import NamedTuple
 
 from iosim.hardware import Gpu
@@ -40,6 +40,11 @@ class Pace(NamedTuple):
     sharpness: int = STEP_SHARPNESS
     rescale_us: float = 0.0  # beside the softmax: shrinking O to the new maximum
     exponentials_us: float = 0.0  # the softmax's least, with no fitted cost
+    warps: float = 1.0  # that the block has for each of the SM's schedulers
+
+    def turns_us(self, blocks: int) -> float:
+        """The work of that many blocks. A warp keeps to one scheduler, and the fullest decides."""
+        return self.busy_us * ceil(blocks * self.warps) / self.warps
 
     def loads_us(self, blocks: int) -> float:
         return max(blocks * self.load_us, self.load_us + self.latency_us)
@@ -47,7 +52,7 @@ class Pace(NamedTuple):
     def step_us(self, blocks: int) -> float:
         """Its turn on the SM, its stalls or its loads, whichever is longest, rounded off."""
         p = self.sharpness
-        powers = (blocks * self.busy_us) ** p + self.stalled_us**p + self.loads_us(blocks) ** p
+        powers = self.turns_us(blocks) ** p + self.stalled_us**p + self.loads_us(blocks) ** p
         return float(powers ** (1 / p))
 
     def on_sm(self, blocks: int) -> tuple[float, float]:
@@ -141,6 +146,7 @@ def block_pace(
         OVERLAPPED_SHARPNESS if block.overlapped else STEP_SHARPNESS,
         rescale_us,
         exponentials_us,
+        warps,
     )
 
 

@@ -75,7 +75,8 @@ def _step(stage: StageCost, problem: Problem, gpu: Gpu) -> list[tuple[str, str, 
         together = "products and softmax side by side, and barriers"
     blocks = max(phase.blocks_per_sm for phase, _ in stage.time.phases)
     shared = (
-        f"rounded max of {blocks} x {_us(step.busy_us)} of work, {_us(step.stalled_us)} of stalls "
+        f"rounded max of {_us(step.turns_us(blocks))} for the work of {_count(blocks, 'block')}, "
+        f"{_us(step.stalled_us)} of stalls "
         f"and {_us(step.loads_us(blocks))} of loads"
     )
     steps = f"{number(traffic.steps / traffic.tasks)} steps on average, with prologue and epilogue"
