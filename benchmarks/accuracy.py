@@ -9,7 +9,7 @@ Both read the reference measurements in ../shared as well as our own in benchmar
 from __future__ import annotations
 
 import argparse
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from iosim.hardware import load_gpu
@@ -33,7 +33,9 @@ FITTED = (
     DATA / "own_h100_few.csv",
     DATA / "own_h100_rivals.csv",
 )
-NEVER_FITTED = (DATA / "torch_test_h100.csv", DATA / "tune_h100.csv", DATA / "torch_h200.csv")
+OWN_TESTS = (DATA / "own_test_h100.csv", DATA / "own_test_h200.csv")
+TUNE_TESTS = (DATA / "tune_h100.csv", DATA / "tune_h200.csv")
+NEVER_FITTED = (DATA / "torch_test_h100.csv", DATA / "torch_h200.csv", *OWN_TESTS, *TUNE_TESTS)
 
 
 def timed_rows(paths: Iterable[Path]) -> list[ShapeRow]:
@@ -68,7 +70,7 @@ def test() -> None:
     others = [row for row in timed_rows(FITTED[1:2]) if row.gpu.name == "h200"]
     recorded = [row for row in recorded_rows(load_gpu("h100")) if "time_us" in row.figures]
     for title, rows in (
-        *((path.name, timed_rows([path])) for path in NEVER_FITTED if path.exists()),
+        *((path.name, timed_rows([path])) for path in NEVER_FITTED),
         ("other_gpus.csv", others),
         ("recorded results", recorded),
     ):
@@ -76,8 +78,10 @@ def test() -> None:
             print(f"\n{title}")
             _print_scores(rows)
     _print_one_head(validate(recorded).rows)
-    if NEVER_FITTED[1].exists():
-        _print_tuning(validate(timed_rows(NEVER_FITTED[1:2])).rows)
+    for path in OWN_TESTS:
+        _print_unusual(path.name, validate(timed_rows([path])).rows)
+    for path in TUNE_TESTS:
+        _print_tuning(path.name, validate(timed_rows([path])).rows)
 
 
 def _print_scores(rows: list[ShapeRow]) -> None:
@@ -107,7 +111,18 @@ def _print_one_head(rows: list[ScoredRow]) -> None:
         print_row((name,), (row.error("time_us") for row in own.values()), *times)
 
 
-def _print_tuning(rows: list[ScoredRow]) -> None:
+def _print_unusual(title: str, rows: list[ScoredRow]) -> None:
+    print(f"\n{title}")
+    sorts: dict[str, Callable[[Problem], object]] = {
+        "window": lambda p: p.window,
+        "unequal lengths": lambda p: p.lengths,
+        "few queries": lambda p: p.causal and p.n < p.n_kv,
+    }
+    for name, holds in sorts.items():
+        print_row((name,), (row.error("time_us") for row in rows if holds(row.row.problem)))
+
+
+def _print_tuning(title: str, rows: list[ScoredRow]) -> None:
     shapes: dict[Problem, list[ScoredRow]] = {}
     for row in rows:
         shapes.setdefault(row.row.problem, []).append(row)
@@ -118,7 +133,8 @@ def _print_tuning(rows: list[ScoredRow]) -> None:
         for tried in shapes.values()
     ]
     close = sum(regret <= 0.05 for regret in regrets)
-    print(f"\ntune's first choice is within 5% of the measured best on {close} of {len(regrets)}")
+    print(f"\n{title}")
+    print(f"tune's first choice is within 5% of the measured best on {close} of {len(regrets)}")
     print(f"shapes, and {percent(max(regrets))} slower on the worst.")
 
 

@@ -5,10 +5,10 @@
 
 `fit` covers every algorithm and pass, with unlikely tiles too. `usual` and `defaults` have the
 planner's own tiles, which is what most people run. `rivals` has the configurations between which
-`iosim tune` must decide, and `few` has a few queries on a long cache. Those five are fitted, and the
-other two never are. `tune` has the configurations that `iosim tune` ranks first, to see how good
-its first choice is. `test` has the planner's tiles, also for windows, unequal lengths and few
-queries.
+`iosim tune` must decide, and `few` has a few queries on a long cache. Those five are fitted, and
+the other two never are. `tune` has the configurations that `iosim tune` ranks first, to see how
+good its first choice is. `test` has the planner's tiles, also for windows, unequal lengths and few
+queries. Tiles are chosen by the model of the day, so the measurement files are the record.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ import argparse
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from irregular_shapes import draw
 
@@ -153,7 +154,7 @@ def test_schedules(rng: random.Random, gpu: Gpu) -> Iterator[Schedule]:
     yield from default_schedules(rng, gpu, TEST_PLAN)
     for _ in range(UNUSUAL_SHAPES):
         p, cached = (_shape(rng, gpu, "tiled", kind) for kind in ("prefill", "decode"))
-        heads = {"d": p.d, "heads": p.heads, "kv_heads": p.kv_heads, "causal": True}
+        heads: dict[str, Any] = {"d": p.d, "heads": p.heads, "kv_heads": p.kv_heads, "causal": True}
         window = rng.randint(p.n // 16, p.n // 2)
         lengths = tuple(rng.randint(p.n // 16, p.n) for _ in range(p.batch + 1))
         yield plan(Problem(p.n, batch=p.batch, window=window, **heads), gpu)

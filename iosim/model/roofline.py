@@ -42,7 +42,9 @@ class StageTime(NamedTuple):
         pace, steps = self.pace, self.steps_per_sm
         used_us = max(pace.busy_us * steps + self.power_us, self.l2_floor_us, self.hbm_us)
         softmax_us = pace.exponentials_us
-        if pace.tensor_us:  # in a pass along rows, a score's fitted cost is mostly a wait for memory
+        if (
+            pace.tensor_us
+        ):  # in a pass along rows, a score's fitted cost is mostly a wait for memory
             softmax_us = max(softmax_us, pace.softmax_us) + pace.rescale_us
         lost_us = max(0.0, self.time_us - self.start_us - used_us)
         fixed_us = min(lost_us, pace.wait_us)  # one task's latency, which no launch is without

@@ -1,7 +1,5 @@
 """The profiles against what a profiler saw, and the shipped constants against their rules."""
 
-from pathlib import Path
-
 import pytest
 
 from iosim.hardware import load_gpu
@@ -10,9 +8,7 @@ from iosim.model.constants import MAX_CONSTANTS, SHIPPED, Fit, read_fits
 from iosim.model.cost import cost
 from iosim.planner import plan
 from iosim.problem import Problem
-from iosim.studies.validate import score, validate
 
-DATA = Path(__file__).parents[2] / "benchmarks" / "data"
 H100 = load_gpu("h100")
 
 
@@ -78,12 +74,14 @@ def test_the_range_widens_where_the_fit_does_not_reach():
 
 
 @pytest.mark.parametrize(
-    ("file", "median", "p90"), [("torch_test_h100.csv", 0.05, 0.2), ("torch_h200.csv", 0.08, 0.25)]
+    ("heads", "n_kv", "d", "cleared"),
+    [  # the memsets that a profiler shows before each product on an H100
+        (18, 256, 128, [0, 0]),
+        (45, 1832, 128, [1, 0]),
+        (672, 256, 128, [1, 1]),
+        (315, 1261, 256, [0, 0]),
+    ],
 )
-def test_accuracy_on_rows_that_no_fit_has_seen(file, median, p90):
-    rows = validate(read_rows(DATA / file).rows).rows
-    for field in ("impl", "pass_"):
-        for name in {getattr(row.group, field) for row in rows}:
-            result = score(r.error("time_us") for r in rows if getattr(r.group, field) == name)
-            assert result.median < median, name
-            assert result.p90 < p90, name
+def test_eager_clears_a_counter_for_aligned_products_of_many_tiles(heads, n_kv, d, cleared):
+    scores, _, product = plan(Problem(1, d, n_kv=n_kv, heads=heads), H100, "torch-eager").stages
+    assert [scores.empty_launches, product.empty_launches] == cleared

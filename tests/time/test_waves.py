@@ -45,13 +45,14 @@ def test_one_block_too_many_costs_a_whole_wave():
     heads_per_group=st.integers(1, 9),
     backward=st.booleans(),
     waves=st.sampled_from((1, 2)),
+    splits=st.sampled_from((1, 1, 2, 5)),
 )
 def test_a_few_waves_end_exactly_when_played_out(
-    sizes, tiles, heads, heads_per_group, backward, waves
+    sizes, tiles, heads, heads_per_group, backward, waves, splits
 ):
     n, n_kv, window = sizes
     problem = Problem(n, 8, n_kv=n_kv, heads=heads, causal=True, window=window)
-    s = stage(*tiles, heads_per_group=heads_per_group, last_tile_first=backward)
+    s = stage(*tiles, heads_per_group=heads_per_group, last_tile_first=backward, splits=splits)
     played, dealt = played_and_dealt(s, problem, -(-s.task_count(problem) // waves))
     assert dealt == pytest.approx(played)
 
