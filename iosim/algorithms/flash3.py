@@ -31,7 +31,7 @@ def stages(problem: Problem, gpu: Gpu, tiles: Tiles) -> tuple[Stage, ...]:
     threads = (consumers + 1) * WARPGROUP
     registers = min(255, 65536 // threads // 8 * 8)  # at launch: the producer then gives some up
     room = shared_bytes(problem, gpu, tiles)
-    block = Block(threads, room, registers, "wgmma", _buffers(problem), problem.dtype != "fp8")
+    block = Block(threads, room, registers, "wgmma", _buffers(problem), overlapped=True)
     shared_reads = (tile_q + consumers * 2 * tile_k) * width * problem.element_bytes
     work = StepWork(4 * tile_q * tile_k * width, tile_q * tile_k, shared_reads)
     if problem.dtype != "fp8":

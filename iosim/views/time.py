@@ -39,7 +39,7 @@ def _stage(stage: StageCost, problem: Problem, gpu: Gpu) -> str:
         blocks = f"{phase.blocks:,.0f} blocks at work, up to {phase.blocks_per_sm} on an SM"
         rows.append(("tasks", f"{rounds}, with {blocks}", duration(phase.rounds * task_us)))
     rows += [
-        ("start", "the launch, and what nothing hides of the first loads", duration(time.start_us)),
+        ("start", "the launch, and what other blocks cannot hide", duration(time.start_us)),
         ("launch", f"tasks + start, limited by {time.limited_by}", duration(time.time_us)),
     ]
     alone = ", ".join(f"{name} {duration(us)}" for name, us in time.terms_us.items() if us > 0.005)
@@ -76,10 +76,11 @@ def _step(stage: StageCost, problem: Problem, gpu: Gpu) -> list[tuple[str, str, 
     blocks = max(phase.blocks_per_sm for phase, _ in stage.time.phases)
     shared = (
         f"rounded max of {_us(step.turns_us(blocks))} for the work of {_count(blocks, 'block')}, "
-        f"{_us(step.stalled_us)} of stalls "
-        f"and {_us(step.loads_us(blocks))} of loads"
+        f"{_us(step.stalled_us)} of stalls and {_us(step.loads_us(blocks))} of loads"
     )
-    steps = f"{number(traffic.steps / traffic.tasks)} steps on average, with prologue and epilogue"
+    steps = (
+        f"{number(traffic.steps / traffic.tasks)} steps on average, with first loads and epilogue"
+    )
     return [
         *rows,
         ("work", together, _us(step.busy_us)),

@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from iosim.hardware import load_gpu
 from iosim.measurements import read_rows
 from iosim.studies.fit import fit_rows
+from iosim.studies.recorded import recorded_rows
 from iosim.studies.validate import score, validate
 
 DATA = Path(__file__).parents[2] / "benchmarks" / "data"
@@ -56,3 +58,10 @@ def test_sglang_carries_over_to_a_card_left_out_of_the_fit(shared, card):
         assert card not in one.fit.cards
         assert one.transfer.median < 0.15, one.key
         assert one.transfer.p90 < 0.4, one.key
+
+
+def test_fp8_follows_from_the_constants_of_16_bits():
+    rows = [row for row in recorded_rows(load_gpu("h100")) if row.problem.dtype == "fp8"]
+    errors = [abs(row.error("time_us")) for row in validate(rows).rows]
+    assert len(errors) == 3
+    assert max(errors) < 0.14
