@@ -199,7 +199,7 @@ def _describe(row: Row) -> Launch | None:
     if not (name := first(_NAME_COLUMNS)):
         return None
     return Launch(
-        kernel=name,
+        kernel=" ".join(name.split()),  # pasted from a page, its spaces may be no-break ones
         process=row.text("Process ID") or "",
         grid=_sizes(row.text("Grid Size")),
         device=first(_DEVICE_COLUMNS),

@@ -183,3 +183,10 @@ def test_a_binary_report_gets_the_command_that_exports_it():
 def test_a_table_of_something_else_between_the_rows_is_no_launch():
     export = parse_export(BASE + text([["GPU ID", "GPU Name"], [0, "Quadro"]]), "x")
     assert (len(export.launches), export.unread_lines) == (1, [5, 6])
+
+
+def test_a_no_break_space_in_a_name_is_a_space(tmp_path):
+    path = tmp_path / "export.csv"
+    head = "ID,Kernel Name,Metric Name,Metric Unit,Metric Value\n"
+    path.write_text(f"{head}0,void\u00a0attention(),gpu__time_duration.sum,us,5\n", "utf-8")
+    assert [launch.kernel for launch in read_export(path).launches] == ["void attention()"]
