@@ -18,7 +18,7 @@ from iosim.model.constants import SHIPPED, read_fits, write_fits
 from iosim.problem import Problem
 from iosim.studies.fit import fit_rows
 from iosim.studies.recorded import recorded_rows
-from iosim.studies.validate import ScoredRow, score, validate
+from iosim.studies.validate import ScoredRow, Validation, score, validate
 from iosim.views.terminal import percent
 
 DATA = Path(__file__).resolve().parent / "data"
@@ -69,23 +69,19 @@ def test() -> None:
     print("Never fitted: card, kernel, pass, rows, median, 90th, bias, roofline's median, in range")
     others = [row for row in timed_rows(FITTED[1:2]) if row.gpu.name == "h200"]
     recorded = [row for row in recorded_rows(load_gpu("h100")) if "time_us" in row.figures]
-    for title, rows in (
-        *((path.name, timed_rows([path])) for path in NEVER_FITTED),
-        ("other_gpus.csv", others),
-        ("recorded results", recorded),
-    ):
-        if rows:
-            print(f"\n{title}")
-            _print_scores(rows)
-    _print_one_head(validate(recorded).rows)
+    scored = {path.name: validate(timed_rows([path])) for path in NEVER_FITTED}
+    scored |= {"other_gpus.csv": validate(others), "recorded results": validate(recorded)}
+    for title, validation in scored.items():
+        print(f"\n{title}")
+        _print_scores(validation)
+    _print_one_head(scored["recorded results"].rows)
     for path in OWN_TESTS:
-        _print_unusual(path.name, validate(timed_rows([path])).rows)
+        _print_unusual(path.name, scored[path.name].rows)
     for path in TUNE_TESTS:
-        _print_tuning(path.name, validate(timed_rows([path])).rows)
+        _print_tuning(path.name, scored[path.name].rows)
 
 
-def _print_scores(rows: list[ShapeRow]) -> None:
-    validation = validate(rows)
+def _print_scores(validation: Validation) -> None:
     for group in validation.groups:
         roofline = group.roofline and group.roofline.median
         scored = [row for row in validation.rows if row.group == group.group]

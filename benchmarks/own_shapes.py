@@ -28,7 +28,7 @@ from iosim.model.cost import cost
 from iosim.planner import plan
 from iosim.problem import Problem
 from iosim.schedule import Schedule, Tiles
-from iosim.studies.tune import tune
+from iosim.studies.tune import Tuning, tune
 
 WIDTHS = (64, 64, 128, 128, 128, 256)
 LONGEST_US = 6000
@@ -123,23 +123,26 @@ def tune_schedules(rng: random.Random, gpu: Gpu) -> Iterator[Schedule]:
                 yield candidate.cost.schedule
 
 
+def _rivals(
+    rng: random.Random, tuning: Tuning, best: int, others: int, within: float
+) -> list[Schedule]:
+    """The `best` configurations, and a draw of `others` that take under `within` times as long."""
+    ranked = [c.cost for c in tuning.candidates]
+    near = [c for c in ranked[best:] if c.predicted_us < within * ranked[0].predicted_us]
+    return [c.schedule for c in ranked[:best] + rng.sample(near, min(others, len(near)))]
+
+
 def rival_schedules(rng: random.Random, gpu: Gpu) -> Iterator[Schedule]:
     for kind, shapes, best, others in RIVAL_PLAN:
         for _ in range(shapes):
-            ranked = [c.cost for c in tune(_shape(rng, gpu, "tiled", kind), gpu).candidates]
-            near = [c for c in ranked[best:] if c.predicted_us < 1.2 * ranked[0].predicted_us]
-            yield from (
-                c.schedule for c in ranked[:best] + rng.sample(near, min(others, len(near)))
-            )
+            yield from _rivals(rng, tune(_shape(rng, gpu, "tiled", kind), gpu), best, others, 1.2)
 
 
 def few_schedules(rng: random.Random, gpu: Gpu) -> Iterator[Schedule]:
     for _ in range(FEW_SHAPES):
         cached = _shape(rng, gpu, "tiled", "decode")
         problem = replace(cached, n=round(2 ** rng.uniform(1, 6)), causal=True)
-        ranked = [c.cost for c in tune(problem, gpu, "decode").candidates]
-        near = [c for c in ranked[1:] if c.predicted_us < 1.3 * ranked[0].predicted_us]
-        yield from (c.schedule for c in ranked[:1] + rng.sample(near, min(3, len(near))))
+        yield from _rivals(rng, tune(problem, gpu, "decode"), best=1, others=3, within=1.3)
 
 
 def default_schedules(

@@ -250,7 +250,7 @@ def call_time(
         if stage.pass_ not in fits:
             fits[stage.pass_] = fit_of(fit_key(schedule, stage.pass_))
         k = fits[stage.pass_].of(stage.kernel)
-        missed = _cold_share(problem, gpu, k) if k.warm_l2_share or k.warm_partition_share else 1.0
+        missed = _cold_share(problem, gpu, k)
         hbm_bytes = read_bytes * missed, (sustained_bytes - read_bytes) * missed
         times.append(
             stage_time(counted, hbm_bytes, problem, gpu, blocks_per_sm(stage.block, gpu), k)
@@ -263,6 +263,8 @@ def call_time(
 def _cold_share(problem: Problem, gpu: Gpu, k: Constants) -> float:
     """The share of its inputs that a call does not find in L2 when it repeats on the same ones."""
     kept_share = k.warm_l2_share + k.warm_partition_share / partitions(gpu)
+    if not kept_share:
+        return 1.0
     fullness = counts.compulsory_bytes(problem) / (kept_share * gpu.l2_bytes)
     return 1 - 1 / (1 + min(fullness, 100.0) ** 6)
 

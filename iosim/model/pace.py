@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from iosim.hardware import Gpu
 from iosim.model.constants import Constants
-from iosim.model.traffic import StageTraffic
+from iosim.model.traffic import StageTraffic, moved_bytes
 from iosim.problem import Problem
 from iosim.schedule import Stage
 
@@ -90,9 +90,7 @@ def block_pace(
 
     (flops, exponentials, shared_read_bytes, shared_write_bytes), block = stage.work, stage.block
     first = len(stage.before)
-    stepped_bytes = 0
-    for move, elements in moves[first : first + len(stage.each_step)]:
-        stepped_bytes += elements * move.tensor.element_bytes
+    stepped_bytes = moved_bytes(moves[first : first + len(stage.each_step)])
     step_bytes = stepped_bytes / steps
     shared_bytes = shared_read_bytes + shared_write_bytes + step_bytes * bool(block.shared_bytes)
 
@@ -102,8 +100,7 @@ def block_pace(
     softmax_us = exponentials_us * softmax_cost(stage, problem, k)
     shared_us = shared_bytes / shared_gb_per_s / 1e3 * k.shared_cost
     barriers_us = k.step_kilocycles * 1e3 / gpu.boost_mhz
-    outputs = flops / (4 * stage.tile_k)  # the elements of O that a forward step adds to
-    rescale_us = outputs / exponentials_per_ns / 1e3 * k.rescale_cost
+    rescale_us = step_outputs(stage) / exponentials_per_ns / 1e3 * k.rescale_cost
     wait_us = k.task_kilocycles * 1e3 / gpu.boost_mhz
     warps = block.threads / THREADS_PER_WARP_ROW  # on each scheduler
     if block.instruction == "wgmma":
@@ -128,7 +125,7 @@ def block_pace(
 
     ends_bytes, fill_bytes = (loaded_bytes + stored_bytes - stepped_bytes) / tasks, step_bytes / 2
     if stage.blocks == "persistent":  # it fetches every later prologue during the task before
-        prologue_bytes = sum(n * move.tensor.element_bytes for move, n in moves[:first]) / tasks
+        prologue_bytes = moved_bytes(moves[:first]) / tasks
         ends_bytes, fill_bytes = ends_bytes - prologue_bytes, fill_bytes + prologue_bytes
     return Pace(
         tensor_us,
@@ -148,6 +145,11 @@ def block_pace(
         exponentials_us,
         warps,
     )
+
+
+def step_outputs(stage: Stage) -> float:
+    """The elements of O that a forward step adds to."""
+    return stage.work.flops / (4 * stage.tile_k)
 
 
 def _edge_steps(stage: Stage, problem: Problem, k: Constants) -> float:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from iosim.hardware import Gpu
 from iosim.model.constants import Constants
 from iosim.model.pace import Pace, block_pace, corner, peak_tflops
-from iosim.model.traffic import StageTraffic
+from iosim.model.traffic import StageTraffic, moved_bytes
 from iosim.model.waves import Phase, deal
 from iosim.problem import Problem
 from iosim.schedule import Stage
@@ -41,10 +41,9 @@ class StageTime(NamedTuple):
         """The time that each resource would take alone, if it were used evenly."""
         pace, steps = self.pace, self.steps_per_sm
         used_us = max(pace.busy_us * steps + self.power_us, self.l2_floor_us, self.hbm_us)
+        # In a pass along rows, the fitted cost of a score is mostly waiting for memory.
         softmax_us = pace.exponentials_us
-        if (
-            pace.tensor_us
-        ):  # in a pass along rows, a score's fitted cost is mostly a wait for memory
+        if pace.tensor_us:
             softmax_us = max(softmax_us, pace.softmax_us) + pace.rescale_us
         lost_us = max(0.0, self.time_us - self.start_us - used_us)
         fixed_us = min(lost_us, pace.wait_us)  # one task's latency, which no launch is without
@@ -136,8 +135,7 @@ def first_loads_us(reads_us: float, tasks: int, steps: int, slots: int) -> float
 def _epilogues_us(traffic: StageTraffic, gpu: Gpu) -> float:
     """What all tasks store when they end, at the rate at which L2 takes it."""
     stores = traffic.moves[len(traffic.moves) - len(traffic.stage.after) :]
-    stored_bytes = sum(elements * move.tensor.element_bytes for move, elements in stores)
-    return stored_bytes / gpu.calibration.l2_write_gb_per_s / 1e3
+    return moved_bytes(stores) / gpu.calibration.l2_write_gb_per_s / 1e3
 
 
 def _cuts_sectors(stage: Stage, problem: Problem) -> bool:

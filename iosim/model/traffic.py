@@ -63,6 +63,11 @@ class StageTraffic(NamedTuple):
         return staged_bytes + self.steps * (work.shared_read_bytes + work.shared_write_bytes)
 
 
+def moved_bytes(moves: Iterable[tuple[Move, int]]) -> int:
+    """Of some of a stage's `moves`."""
+    return sum(elements * move.tensor.element_bytes for move, elements in moves)
+
+
 def padding_bytes(counts: StageTraffic) -> int:
     """The zeros that a copy engine sends to the SMs to fill up ragged tiles. Counters see them."""
     stage, padding = counts.stage, 0

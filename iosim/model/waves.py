@@ -107,10 +107,10 @@ def unequal_estimate(
     """A causal launch in closed form, from its average `steps` and its first and last tile."""
     mask, slots = problem.sequences[0][0], sms * resident
     tiles = stage.outer_tiles(mask)
-    extremes = _lengths(stage, mask, range(0, tiles, max(1, tiles - 1)), splits, ends)
-    first, last = (
-        (extremes[-1], extremes[0]) if stage.last_tile_first else (extremes[0], extremes[-1])
-    )
+    extremes = _tile_steps(stage, mask, range(0, tiles, max(1, tiles - 1)))
+    first, last = extremes[0] / splits + ends, extremes[-1] / splits + ends
+    if stage.last_tile_first:
+        first, last = last, first
     average = steps + ends
     longest = finish = max(first, last, average)
     if tasks > slots:
@@ -136,18 +136,18 @@ def _last_tasks(stage: Stage, problem: Problem, count: int, ends: float) -> list
     direction = -1 if stage.last_tile_first else 1
     masks = sorted((mask for mask, _ in problem.sequences), key=lambda mask: -mask.n_kv)
     needed = ceil_div(count, last_group * splits * slices)
-    head: list[float] = []
+    head: list[int] = []
     for mask in masks:
         tiles = range(stage.outer_tiles(mask))[::direction][-needed:]
-        head += _lengths(stage, mask, tiles, 1, ends if splits == 1 else 0)
+        head += _tile_steps(stage, mask, tiles)
 
     def tasks_of(heads_in_group: int) -> list[float]:
         repeats = heads_in_group * slices
         if repeats * splits == 1:
-            return head
+            return [steps + ends for steps in head]
         tasks: list[float] = []
-        for length in head[-ceil_div(count, repeats * splits) :]:
-            cut = [length] if splits == 1 else _cut(round(length), splits, ends)
+        for steps in head[-ceil_div(count, repeats * splits) :]:
+            cut = [steps + ends] if splits == 1 else _cut(steps, splits, ends)
             tasks += cut * min(repeats, count)
         return tasks
 
@@ -163,12 +163,11 @@ def _cut(steps: int, splits: int, ends: float) -> list[float]:
     return [steps * (s + 1) // splits - steps * s // splits + ends for s in range(splits)]
 
 
-def _lengths(stage: Stage, mask: Mask, tiles: range, splits: int, ends: float) -> list[float]:
-    """The length of a task on each of these outer tiles. A split takes its share of the steps."""
+def _tile_steps(stage: Stage, mask: Mask, tiles: range) -> list[int]:
+    """The steps of each of these outer tiles, over all its splits."""
     turns = stage.heads_per_task if stage.outer == "key" else 1
-    scale = turns / splits
     if mask.blocks or not (mask.causal and stage.skips_masked and stage.each_step):
-        return [len(stage.visits(mask, tile)) * scale + ends for tile in tiles]
+        return [len(stage.visits(mask, tile)) * turns for tile in tiles]
     # `Mask.key_tiles` and `Mask.query_tiles` without their calls, which would take most of the
     # time of a prediction: the band's two edges advance by `size` rows with each outer tile.
     shift, reach = mask.n_kv - mask.n, mask.window or mask.n + mask.n_kv
@@ -178,12 +177,12 @@ def _lengths(stage: Stage, mask: Mask, tiles: range, splits: int, ends: float) -
     else:
         size, inner, inner_tiles = stage.tile_k, stage.tile_q, ceil_div(mask.n, stage.tile_q)
         low, high = -shift, size - shift + reach + inner - 2
-    lengths = []
+    counts = []
     for row in range(tiles.start * size, tiles.stop * size, tiles.step * size):
         steps = (row + high) // inner
         if steps > inner_tiles:
             steps = inner_tiles
         if row > -low:
             steps -= (row + low) // inner
-        lengths.append(steps * scale + ends if steps > 0 else ends)
-    return lengths
+        counts.append(steps * turns if steps > 0 else 0)
+    return counts

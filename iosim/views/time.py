@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from iosim.hardware import Gpu
 from iosim.model.cost import Cost, StageCost
-from iosim.model.pace import peak_tflops, sm_rates, softmax_cost
+from iosim.model.pace import peak_tflops, sm_rates, softmax_cost, step_outputs
 from iosim.problem import Problem
 from iosim.views.terminal import duration, flops, number, paragraph, size, table
 
@@ -64,7 +64,7 @@ def _step(stage: StageCost, problem: Problem, gpu: Gpu) -> list[tuple[str, str, 
         if us > 0.0005
     ]
     if step.rescale_us:
-        outputs = f"{work.flops // (4 * traffic.stage.tile_k):,} outputs a step / {rates[1]}"
+        outputs = f"{step_outputs(traffic.stage):,.0f} outputs a step / {rates[1]}"
         rows.append(("rescaling", f"{outputs} x {k.rescale_cost:.2f}", _us(step.rescale_us)))
     together = "products, or their operands if slower, + softmax"
     if block.overlapped:
