@@ -4,24 +4,24 @@
 
 constexpr int AT_ONCE = 8;  // parts whose loads are in flight together
 
-KERNEL combine(const Shape shape, const Tensor<4, VALUE_DIM> o_part, const Tensor<4> lse_part,
-               const Tensor<2, VALUE_DIM> out, const Tensor<4> lse) {
+KERNEL combine(const Shape shape, const Tensor<4, VALUE_DIM> o_part, const LogSums lse_part,
+               const Tensor<2, VALUE_DIM> out, const LogSums lse) {
   const WorkTile work = find_work(shape, blockIdx.x);
   follow_previous_launch();
   const auto [row, column] = own_columns<4>(work);
-  if (row >= work.n || threadIdx.x >= TILE_Q * D / 4) return;
+  if (row >= work.n || threadIdx.x >= TILE_Q * D_V / 4) return;
 
   float largest = MINUS_INFINITY, sum = 0.f;
   float4 o = {};
-  for (int first = 0; first < shape.parts; first += AT_ONCE) {
+  for (int first = 0; first < work.splits; first += AT_ONCE) {
     float log_sums[AT_ONCE];
     float4 outputs[AT_ONCE];
     UNROLL for (int i = 0; i < AT_ONCE; i++) {
       const int part = first + i;
-      const int source = part < shape.parts ? row : work.n;  // past the last part, load nothing
-      log_sums[i] = lse_part.statistics(work, 0, part).broadcast(source, column == 0,
-                                                                 MINUS_INFINITY);
-      outputs[i] = o_part.queries(work, 0, part).load<float4>(source, column);
+      const int source = part < work.splits ? row : work.n;  // past the last part, load nothing
+      const Matrix<4> statistics = lse_part.results<true>(work, 0, part);
+      log_sums[i] = statistics.broadcast(source, column == 0, MINUS_INFINITY);
+      outputs[i] = o_part.results<true>(work, 0, part).load<float4>(source, column);
     }
     float raised = largest;
     UNROLL for (int i = 0; i < AT_ONCE; i++) raised = fmaxf(raised, log_sums[i]);

@@ -9,6 +9,8 @@
 
 #if FP8
 #include "flash3_fp8.cuh"
+#elif LATENT
+#include "flash3_latent.cuh"
 #else
 // Gathers the output of a work tile of at least one iteration. P V runs one iteration behind Q K^T.
 DEVICE void attend(Consumer& me, Fragment<D_V>& o, OnlineSoftmax& softmax) {
@@ -18,6 +20,7 @@ DEVICE void attend(Consumer& me, Fragment<D_V>& o, OnlineSoftmax& softmax) {
   Operand<TILE_K> p;
   auto start_output = [&] {
     shared.v_ring.wait(me.item - 1);
+    if (PAGED) publish_shared();
     start_adding_gemm(o, p, sum_down(shared.v[(me.item - 1) % STAGES]));
   };
   auto wait_for_output = [&] {
@@ -43,24 +46,20 @@ DEVICE void attend(Consumer& me, Fragment<D_V>& o, OnlineSoftmax& softmax) {
     me.accept_scores(s, here);
     wait_for_next_keys();  // asking takes time, even if they are there
     wait_for_output();
-    if (!softmax.try_absorb(p, s, scale)) {
-      softmax.absorb(s, scale);
-      softmax.rescale(o);
-      round_to_operand(p, s);
-    }
+    softmax.absorb_lazily(p, s, o, scale);
   }
   start_output();
   wait_for_output();
 }
 #endif
 
-DEVICE void consume(Storage& shared, const Shape& shape, const Output& out, const Tensor<4>& lse,
+DEVICE void consume(Storage& shared, const Shape& shape, const Output& out, const LogSums& lse,
                     int index) {
   u32 item = 0;
   if (index == CONSUMERS - 1) pass_turn(index);
   shared.queue.follow([&](const WorkTile& work, u32 round) {
     Consumer me{shared, shape, work, index, round, item, work.iters};
-    Fragment<D_V> o;
+    Fragment<OWN_COLUMNS> o;
     OnlineSoftmax softmax;
     o.clear();
     softmax.start(shape, work, me.rows());
@@ -73,14 +72,11 @@ DEVICE void consume(Storage& shared, const Shape& shape, const Output& out, cons
 }
 
 KERNEL flash3(const __grid_constant__ Shape shape, const __grid_constant__ Input q,
-              const __grid_constant__ Input k, const __grid_constant__ ValueInput v,
-              const Output out, const Tensor<4> lse) {
+              const __grid_constant__ KeyInput k, const __grid_constant__ ValueInput v,
+              const Output out, const LogSums lse) {
   Storage& shared = shared_as<Storage>();
   shared.init();
-  take_roles<CONSUMERS == 3 ? 32 : 24>(
-      [&](int job) {
-        if (job == 0 && elected()) load_queries_and_keys(shared, shape, q, k);
-        if (job == 1) load_values(shared, shape, v);
-      },
+  take_roles<PAGED ? 56 : CONSUMERS == 3 ? 32 : 24>(
+      [&](int job) { produce(shared, shape, q, k, v, job); },
       [&](int index) { consume(shared, shape, out, lse, index); });
 }

@@ -1,23 +1,36 @@
-// The shared memory of flash3.cu, and the two threads that keep it filled.
+// The shared memory of flash3.cu, and the producer's jobs that keep it filled.
 #pragma once
+#include "pages.cuh"
 #include "persistent.cuh"
 
 constexpr int BYTES = FP8 ? 1 : 2;
 using Input = MappedTensor<BYTES>;
+#if PAGE_SIZE
+using KeyInput = Tensor<BYTES>;
+using ValueInput = Tensor<BYTES, VALUE_DIM>;
+#else
+using KeyInput = Input;
 using ValueInput = MappedTensor<BYTES, VALUE_DIM>;
+#endif
+// Beside the leading thread: two warps that gather pages, or one for V's TMA.
+constexpr int LOADING_WARPS = PAGED ? 2 : !LATENT, GATHERERS = PAGED ? 32 * LOADING_WARPS : 0;
 
 // The rows of a query tile are TILE_Q queries of each packed head in turn. A few may be left over.
-constexpr int ROWS = 64 * CONSUMERS;
+// A consumer has 64 of them, and at most 256 columns of O.
+constexpr int COLUMN_GROUPS = (D_V + 255) / 256, OWN_COLUMNS = D_V / COLUMN_GROUPS;
+constexpr int ROWS = 64 * CONSUMERS / COLUMN_GROUPS;
 using Queries = Panels<ROWS, D * BYTES>;
 using Keys = Panels<TILE_K, D * BYTES>;
 using Values = Panels<FP8 ? D_V : TILE_K, FP8 ? TILE_K : D_V * BYTES>;  // in fp8, transposed
-constexpr int Q_STAGES =
-    (SHARED_BYTES - STAGES * (sizeof(Keys) + sizeof(Values)) - 1024) / sizeof(Queries);
+constexpr int KV_STAGE_BYTES = sizeof(Keys) + (LATENT ? 0 : sizeof(Values));
+constexpr int Q_STAGES = (SHARED_BYTES - STAGES * KV_STAGE_BYTES - 1024) / sizeof(Queries);
 
 struct Storage {
   Queries q[Q_STAGES];
   Keys k[STAGES];
+#if !LATENT
   Values v[STAGES];
+#endif
   Ring<Q_STAGES> q_ring;
   Ring<STAGES, EVERY_LANE> k_ring;
   Ring<STAGES> v_ring;
@@ -28,22 +41,31 @@ struct Storage {
     if (ROWS % HEADS_PER_TILE)  // a NaN in a row that is left over would slow its warp down
       for (int i = threadIdx.x; i < sizeof q / 16; i += THREADS) reinterpret_cast<int4*>(q)[i] = {};
     if (threadIdx.x > 0) return;
-    q_ring.init(1, CONSUMER_WARPS), k_ring.init(1, CONSUMER_WARPS), v_ring.init(1, CONSUMER_WARPS);
-    queue.init(CONSUMER_WARPS + 1);
+    q_ring.init(1, CONSUMER_WARPS);
+    k_ring.init(1 + GATHERERS, CONSUMER_WARPS), v_ring.init(PAGED ? GATHERERS : 1, CONSUMER_WARPS);
+    queue.init(CONSUMER_WARPS + LOADING_WARPS);
   }
 };
 
 DEVICE void load_queries_and_keys(Storage& shared, const Shape& shape, const Input& q,
-                                  const Input& k) {
+                                  const KeyInput& k) {
   u32 item = 0;
   shared.queue.lead(shape, [&](const WorkTile& work, u32 round) {
     auto load_keys = [&](int iter) {
       const Iteration here = find_iter(shape, work, iter);
       Barrier& full = shared.k_ring.claim(item);
       shared.iter[item % STAGES] = here;
-      k.keys(work).load(shared.k[item++ % STAGES], full, here.tile * TILE_K);
+#if PAGE_SIZE
+      full.arrive();  // gather_pages brings the keys
+#else
+      k.keys(work).load(shared.k[item % STAGES], full, here.tile * TILE_K);
+#endif
+      item++;
     };
-    q.acquire(work), k.acquire(work);
+    q.acquire(work);
+#if !PAGE_SIZE
+    k.acquire(work);
+#endif
     // Tiles are asked for in the order in which their slots come free.
     const bool keys_first = Q_STAGES == 1 && work.iters > 0;
     if (keys_first) load_keys(0);
@@ -53,6 +75,27 @@ DEVICE void load_queries_and_keys(Storage& shared, const Shape& shape, const Inp
   });
 }
 
+#if PAGE_SIZE
+DEVICE void gather_pages(Storage& shared, const Shape& shape, const KeyInput& k,
+                         const ValueInput& v, int own_warp) {
+  u32 item = 0;
+  shared.queue.follow([&](const WorkTile& work, u32) {
+    NO_UNROLL for (int iter = 0; iter < work.iters; iter++, item++) {
+      Pages pages;
+      pages.load(shape, work, iter, own_warp == 0);
+      Barrier& keys_full = shared.k_ring.claim(item);
+      pages.gather<LOADING_WARPS>(shared.k[item % STAGES], k, work, own_warp);
+      keys_full.arrive_after_copies();
+#if !LATENT
+      Barrier& values_full = shared.v_ring.claim(item);
+      pages.gather<LOADING_WARPS>(shared.v[item % STAGES], v, work, own_warp);
+      values_full.arrive_after_copies();
+#endif
+    }
+  });
+  commit_copies(), wait_for_copies<0>();
+}
+#elif !LATENT
 DEVICE void load_values(Storage& shared, const Shape& shape, const ValueInput& v) {
   u32 item = 0;
   shared.queue.follow([&](const WorkTile& work, u32) {
@@ -66,4 +109,15 @@ DEVICE void load_values(Storage& shared, const Shape& shape, const ValueInput& v
       else v.keys(work).load(tile, full, first_key);
     }
   });
+}
+#endif
+
+DEVICE void produce(Storage& shared, const Shape& shape, const Input& q, const KeyInput& k,
+                    const ValueInput& v, int job) {
+  if (job == 0 && elected()) load_queries_and_keys(shared, shape, q, k);
+#if PAGE_SIZE
+  if (job >= 2) gather_pages(shared, shape, k, v, job - 2);
+#elif !LATENT
+  if (job == 1) load_values(shared, shape, v);
+#endif
 }

@@ -53,7 +53,7 @@ struct Matrix {
 };
 
 // A kernel's tensor argument, with strides in bytes. Sequences of unequal lengths are packed
-// along the rows, and have a batch stride of 0.
+// along the rows, and have a batch stride of 0. In a paged cache, that stride is a page's.
 template <int BYTES = 2, int COLUMNS = HEAD_DIM>
 struct Tensor {
   char* data;
@@ -67,11 +67,17 @@ struct Tensor {
   }
 
   // `head` counts from the work tile's first.
-  DEVICE Matrix<BYTES> queries(const WorkTile& work, int head = 0, int part = 0) const {
-    return matrix(work, work.head + head, work.first_query, work.n, COLUMNS, part);
+  DEVICE Matrix<BYTES> queries(const WorkTile& work, int head = 0) const {
+    return matrix(work, work.head + head, work.first_query, work.n, COLUMNS);
   }
-  DEVICE Matrix<BYTES> statistics(const WorkTile& work, int head = 0, int part = 0) const {
-    return matrix(work, work.head + head, work.first_query, work.n, 1, part);
+  DEVICE Matrix<BYTES> statistics(const WorkTile& work, int head = 0) const {
+    return matrix(work, work.head + head, work.first_query, work.n, 1);
+  }
+  // The rows of O or of the log-sum-exp. PARTIAL ones are those of split number `part`.
+  template <bool PARTIAL = SPLIT>
+  DEVICE Matrix<BYTES> results(const WorkTile& work, int head, int part) const {
+    const int first_row = PARTIAL ? work.first_partial : work.first_query;
+    return matrix(work, work.head + head, first_row, work.n, COLUMNS, part);
   }
   DEVICE Matrix<BYTES> scores(const WorkTile& work, int head = 0) const {
     return matrix(work, work.head + head, work.first_query, work.n, work.n_kv);
@@ -84,3 +90,4 @@ struct Tensor {
 // Where a tiled forward pass leaves its result: O, or with SPLIT keys an fp32 part of it. The
 // log-sum-exp is stored if STORES_LSE is set.
 using Output = Tensor<SPLIT ? 4 : 2, VALUE_DIM>;
+using LogSums = Tensor<4, 1>;

@@ -61,6 +61,11 @@ struct Barrier {
                  "@one mbarrier.arrive.shared::cta.b64 _, [%0]; }"
                  ::"r"(shared_address(this)) : "memory");
   }
+  // Arrives once this thread's copy_async calls so far have ended.
+  DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];"
+                 ::"r"(shared_address(this)) : "memory");
+  }
   DEVICE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                  ::"r"(shared_address(this)), "r"(bytes) : "memory");
@@ -103,11 +108,16 @@ struct Ring {
 template <int ROWS, int ROW_BYTES>
 struct alignas(1024) Panels {
   static constexpr int COUNT = (ROW_BYTES + 127) / 128, PANEL_BYTES = ROWS * 128;
+  static constexpr int CHUNKS = 8 * COUNT;
   char bytes[COUNT * PANEL_BYTES];
 
   DEVICE u32 at(int row, int byte) const {
     const int chunk = byte % 128 / 16 ^ row % 8;
     return shared_address(bytes) + byte / 128 * PANEL_BYTES + row * 128 + chunk * 16 + byte % 16;
+  }
+  // As a Tile's, for a `chunk` that starts a panel.
+  DEVICE u32 at(int row, int chunk, u32 lane_row, u32 lane_chunk) const {
+    return at(row, 16 * chunk) + lane_row * 128 + (lane_chunk ^ lane_row % 8) * 16;
   }
 };
 

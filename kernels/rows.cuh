@@ -1,4 +1,4 @@
-// For kernels that make one pass over arrays shaped like Q, a few columns to a thread.
+// For kernels that make one pass over arrays shaped like O, a few columns to a thread.
 #pragma once
 #include "fragment.cuh"
 
@@ -6,7 +6,7 @@ struct Position { int row, column; };
 
 template <int WIDTH>
 DEVICE Position own_columns(const WorkTile& work) {
-  constexpr int THREADS_PER_ROW = D / WIDTH;
+  constexpr int THREADS_PER_ROW = D_V / WIDTH;
   return {int(work.tile * OUTER_TILE + threadIdx.x / THREADS_PER_ROW),
           int(threadIdx.x % THREADS_PER_ROW * WIDTH)};
 }

@@ -62,6 +62,15 @@ struct OnlineSoftmax {
     return true;
   }
 
+  // Gives the weights by the quick way if it can, and otherwise rescales the output too.
+  template <int N, int COLUMNS>
+  DEVICE void absorb_lazily(Operand<N>& weights, Fragment<N>& s, Fragment<COLUMNS>& o, float scale) {
+    if (try_absorb(weights, s, scale)) return;
+    absorb(s, scale);
+    rescale(o);
+    round_to_operand(weights, s);
+  }
+
   // Whether the last tile raised the maximum of any of the warp's rows.
   DEVICE bool raised_any() const {
     return __any_sync(ALL_LANES, shrink[0] < 1.f || shrink[1] < 1.f);
@@ -94,8 +103,8 @@ struct OnlineSoftmax {
 template <int N>
 DEVICE void store_result(Fragment<N>& o, OnlineSoftmax& softmax, const Shape& shape,
                          const WorkTile& work, int first_query, const Output& out,
-                         const Tensor<4>& lse) {
+                         const LogSums& lse) {
   softmax.finish(o, SPLIT ? 1.f : shape.value_scale);
-  store(out.queries(work, 0, work.split), first_query, 0, o);
-  if (STORES_LSE) softmax.store_log_sum_exp(lse.statistics(work, 0, work.split), first_query);
+  store(out.results(work, 0, work.split), first_query, 0, o);
+  if (STORES_LSE) softmax.store_log_sum_exp(lse.results(work, 0, work.split), first_query);
 }

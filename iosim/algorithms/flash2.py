@@ -23,16 +23,18 @@ if TYPE_CHECKING:
 def stages(problem: Problem, gpu: Gpu, tiles: Tiles) -> tuple[Stage, ...]:
     block = _block(problem, gpu, tiles)
     work = iteration_work(problem, tiles, depths(problem), block.threads // WARP)
-    return layout.chained(query_outer_stages("flash2", problem, gpu, tiles, block, work), gpu)
+    found = query_outer_stages("flash2", problem, gpu, tiles, block, work)
+    return layout.chained(layout.balanced(found, problem), gpu)
 
 
 def iteration_work(
-    problem: Problem, tiles: Tiles, widths: tuple[int, int], readers: int
+    problem: Problem, tiles: Tiles, widths: tuple[int, int], readers: int, repeats: int = 1
 ) -> IterationWork:
-    """Each of the `readers`, a warp or a warpgroup, reads its own rows of Q, and all of K and V."""
-    (tile_q, tile_k, _), both = tiles, sum(widths)
-    shared_reads = (tile_q * widths[0] + readers * tile_k * both) * problem.element_bytes
-    return IterationWork(2 * tile_q * tile_k * both, tile_q * tile_k, shared_reads)
+    """Each of the `readers`, a warp or a warpgroup, reads its own rows of Q, and all of K and V.
+    The scores are computed `repeats` times."""
+    (tile_q, tile_k, _), both = tiles, repeats * widths[0] + widths[1]
+    shared_reads = (tile_q * repeats * widths[0] + readers * tile_k * both) * problem.element_bytes
+    return IterationWork(2 * tile_q * tile_k * both, repeats * tile_q * tile_k, shared_reads)
 
 
 def query_outer_stages(
@@ -129,5 +131,5 @@ def shared_bytes(problem: Problem, gpu: Gpu, tiles: Tiles) -> int:
     return query_bytes + 2 * tiles.tile_k * kv_depth(problem) * problem.kv_element_bytes
 
 
-FORMS = ("top_left", "mask", "softcap", "alibi", "sinks")  # which kernels/scores.cuh brings
-METHOD = Method(stages, textbook, sizes, objection, shared_bytes, forms=FORMS)
+FORMS = ("d_v", "page_size", "top_left", "mask", "softcap", "alibi", "sinks")
+METHOD = Method(stages, textbook, sizes, objection, shared_bytes, forms=FORMS, balances=True)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from iosim.algorithms import flash2, layout
-from iosim.algorithms.layout import MAX_KERNEL_DEPTH, wgmma_depths
+from iosim.algorithms.layout import MAX_KERNEL_DEPTH, column_groups, wgmma_depths
 from iosim.algorithms.method import Method, grid, not_one_of, too_many_registers
 from iosim.algorithms.tensors import load, store, tensors
 from iosim.core.masks import ceil_div
@@ -28,18 +28,13 @@ _TILE_K = (128, 80, 64, 96, 176, 192)
 _ASCENDING_TILE_K = tuple(sorted(_TILE_K))
 _FEW_QUERIES = 64
 _CONSUMER_REGISTERS = {64: 255, 128: 240, 192: 160}  # by tile_q
+_REGISTERS_BESIDE_GATHERING = {64: 255, 128: 216, 192: 152}  # a producer of pages keeps more
 
 
 def row_bytes(problem: Problem) -> tuple[int, int]:
     """What a row of K (or Q) and a row of V take in shared memory."""
     (key, value), columns = wgmma_depths(problem), PANEL_BYTES // problem.element_bytes
     return -(-key // columns) * PANEL_BYTES, -(-value // columns) * PANEL_BYTES
-
-
-def _column_groups(problem: Problem) -> int:
-    """A thread has registers for 256 columns of O. Under a wider latent V, two consumers hold half
-    of the same 64 rows each, and take turns at the scores."""
-    return ceil_div(problem.d_v, MAX_KERNEL_DEPTH)
 
 
 def _packed(problem: Problem, tiles: Tiles) -> tuple[Tiles, int]:
@@ -59,11 +54,12 @@ def _packed(problem: Problem, tiles: Tiles) -> tuple[Tiles, int]:
 def stages(problem: Problem, gpu: Gpu, tiles: Tiles) -> tuple[Stage, ...]:
     t = tensors(problem)
     widths, consumers = wgmma_depths(problem), max(1, tiles.tile_q // 64)
-    threads = (consumers * _column_groups(problem) + 1) * WARPGROUP
+    threads = (consumers * column_groups(problem) + 1) * WARPGROUP
     registers = min(255, 65536 // threads // 8 * 8)  # at launch: the producer then gives some up
     room = shared_bytes(problem, gpu, tiles)
-    block = Block(threads, room, registers, "wgmma", _pipeline_stages(problem), overlapped=True)
-    work = flash2.iteration_work(problem, tiles, widths, consumers)
+    overlapped = not problem.latent
+    block = Block(threads, room, registers, "wgmma", _pipeline_stages(problem), overlapped)
+    work = flash2.iteration_work(problem, tiles, widths, consumers, column_groups(problem))
     values = t.v_transposed if problem.dtype == "fp8" else t.v
     tiles, heads = _packed(problem, tiles)
     main, *combine = flash2.query_outer_stages(
@@ -77,7 +73,7 @@ def stages(problem: Problem, gpu: Gpu, tiles: Tiles) -> tuple[Stage, ...]:
         heads_per_tile=heads,
         blocks="persistent",
     )
-    found = layout.in_full_groups(main, problem, gpu), *combine
+    found = layout.balanced((layout.in_full_groups(main, problem, gpu), *combine), problem)
     if values == t.v:
         return layout.chained(found, gpu)
     # The tensor cores transpose 16-bit operands as they read them, but not 8-bit ones.
@@ -111,7 +107,7 @@ def hopper_objection(problem: Problem, gpu: Gpu) -> str | None:
         return "flash3 takes Q, K and V all in fp16, bf16 or fp8"
     is_too_wide = max(problem.d, problem.d_v) > MAX_KERNEL_DEPTH
     if problem.latent and problem.pass_ == "forward" and problem.dtype != "fp8":
-        is_too_wide = _column_groups(problem) > 2
+        is_too_wide = column_groups(problem) > 2
     return f"flash3 takes d up to {MAX_KERNEL_DEPTH}" if is_too_wide else None
 
 
@@ -119,16 +115,17 @@ def objection(problem: Problem, gpu: Gpu, tiles: Tiles) -> str | None:
     tile_k_sizes = (128,) if problem.dtype == "fp8" else _ASCENDING_TILE_K
     # A thread holds its share of O and of two tiles of scores, one of them rounded. The fp8 loop
     # has one tile at a time in flight, and less to keep track of.
-    groups = _column_groups(problem)
+    groups = column_groups(problem)
     registers = (
         wgmma_depths(problem)[1] // groups // 2 + tiles.tile_k * (4 + problem.element_bytes) // 8
     )
     registers += 16 if problem.dtype == "fp8" else 30
+    allowed = _REGISTERS_BESIDE_GATHERING if problem.page_size else _CONSUMER_REGISTERS
     return (
         hopper_objection(problem, gpu)
         or not_one_of("tile_q", tiles.tile_q, tuple(_CONSUMER_REGISTERS) if groups == 1 else (64,))
         or not_one_of("tile_k", tiles.tile_k, tile_k_sizes)
-        or too_many_registers(registers, _CONSUMER_REGISTERS[tiles.tile_q * groups])
+        or too_many_registers(registers, allowed[tiles.tile_q * groups])
     )
 
 
@@ -146,4 +143,5 @@ def shared_bytes(problem: Problem, gpu: Gpu, tiles: Tiles) -> int:
     return more if more <= gpu.shared_bytes_per_block else least
 
 
-METHOD = Method(stages, textbook, sizes, objection, shared_bytes, forms=(*flash2.FORMS, "d_v"))
+FORMS = (*flash2.FORMS, "latent")
+METHOD = Method(stages, textbook, sizes, objection, shared_bytes, forms=FORMS, balances=True)

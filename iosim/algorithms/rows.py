@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from iosim.algorithms.layout import depth
+from iosim.algorithms.layout import depth, depths
 from iosim.algorithms.tensors import gradient_parts, load, partial_results, results, store, tensors
 from iosim.core.problem import Problem
 from iosim.core.schedule import Block, Move, Stage
@@ -20,7 +20,7 @@ def _row_stage(
     pass_: Literal["forward", "backward"] = "forward",
 ) -> Stage:
     block, columns_per_thread = (_COMBINE_BLOCK, 4) if kernel == "combine" else (_BLOCK, 8)
-    rows = max(1, block.threads * columns_per_thread // depth(problem))
+    rows = max(1, block.threads * columns_per_thread // depths(problem)[1])
     return Stage(
         name, kernel, kernel, "query", rows, problem.n_kv, block, loads, (), stores, pass_=pass_
     )
