@@ -77,12 +77,12 @@ def _mixed_batch(rng: random.Random) -> Problem:
 
 def _masks(rng: random.Random) -> Problem:
     n, batch = _between(rng, 12, 64) * 128, rng.choice((1, 2, 4))
-    sizes = _heads(rng) | {"d": rng.choice((64, 128, 128))}
+    sizes: dict[str, Any] = _heads(rng) | {"d": rng.choice((64, 128, 128))}
     return Problem(n, batch=batch, mask=rng.choice(MASKS), **sizes)
 
 
 def _changed_scores(rng: random.Random) -> Problem:
-    forms: list[dict[str, Any]] = [{"softcap": 30.0}, {"alibi": True}] * 2 + [{"sinks": True}]
+    forms: list[dict[str, Any]] = [*({"softcap": 30.0}, {"alibi": True}) * 2, {"sinks": True}]
     n, causal, batch = _between(rng, 500, 8000), rng.random() < 0.7, rng.choice((1, 2, 4))
     return Problem(n, batch=batch, causal=causal, **_heads(rng), **rng.choice(forms))
 

@@ -11,6 +11,7 @@ import argparse
 import csv
 import multiprocessing
 import statistics
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -46,23 +47,21 @@ def prepare(row: ShapeRow) -> Callable[[], Row]:
     schedule, mask = plan(row.problem, choose_gpu()), row.source.text("mask")
     (calls, workspaces), problem = checked_calls(schedule), schedule.problem
     if mask:
-        peers = {"flex": form_peers.flex(problem, getattr(flex_masks, mask))}
+        peer = form_peers.flex(problem, getattr(flex_masks, mask))
+        ours = form_peers.as_tensor(workspaces[0], "O").float()
     else:
-        peers = dict(form_peers.flashinfer(problem, workspaces[0]))
-    ours, graphs = form_peers.as_tensor(workspaces[0], "O", problem).float(), {}
-    for name, peer in peers.items():
-        theirs, graph = list(map(peer, workspaces)), torch.cuda.CUDAGraph()
-        if not (theirs[0]() - ours).norm() < 0.02 * ours.norm():
-            raise RuntimeError(f"{name} gives another output for line {row.line}.")
-        with torch.cuda.graph(graph):
-            for call in theirs:
-                call()
-        graphs[name] = graph, theirs  # the calls hold the graph's inputs
+        peer = form_peers.flashinfer(problem, workspaces[0])
+        ours = form_peers.by_token(workspaces[0], "O", problem).float()
+    theirs, graph = list(map(peer, workspaces)), torch.cuda.CUDAGraph()
+    if not (theirs[0]() - ours).norm() < 0.02 * ours.norm():
+        raise RuntimeError(f"The peer gives another output for line {row.line}.")
+    with torch.cuda.graph(graph):
+        for call in theirs:
+            call()
 
     def race() -> Row:
         with cupy.cuda.Stream.null:
-            times = {n: timing.sample(g.replay, len(calls)).time_us for n, (g, _) in graphs.items()}
-        peer = min(times, key=times.__getitem__)
+            peer_us = timing.sample(graph.replay, len(theirs)).time_us
         return {
             "gpu": torch.cuda.get_device_name(),
             "impl": "tiled",
@@ -71,18 +70,20 @@ def prepare(row: ShapeRow) -> Callable[[], Row]:
             "member": schedule.algorithm,
             "member_tiles": tiles_cell(schedule.tiles),
             "time_us": round(timing.time_calls(calls).time_us, 2),
-            "peer": peer,
-            "peer_us": round(times[peer], 2),
+            "peer_us": round(peer_us, 2),
         }
 
     return race
 
 
 def work(first: int, ready: Any, card: Any) -> list[Row]:
-    try:
-        races = list(map(prepare, shapes()[first::PROCESSES]))
-    finally:
-        ready.wait()
+    races = []
+    for row in shapes()[first::PROCESSES]:
+        try:
+            races.append(prepare(row))
+        except Exception:  # the table's count of shapes then shows that one is missing
+            traceback.print_exc()
+    ready.wait()
     with card:
         return [race() for race in races]
 

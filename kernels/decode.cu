@@ -36,7 +36,7 @@ DEVICE void merge_warps(const float* results, const WorkTile& work, const Output
     const float factor = sum > 0.f ? __fdividef(1.f, sum) : 0.f;
     const int query = query_of(work, row);
     const auto outputs = out.results(work, head_of(row), work.split);
-#if SPLIT
+#if SPLIT && PART_BYTES == 4
     outputs.store(query, column, float2{o.x * factor, o.y * factor});
 #else
     outputs.store(query, column, pack(o.x * factor, o.y * factor));

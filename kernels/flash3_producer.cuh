@@ -1,19 +1,20 @@
 // The shared memory of flash3.cu, and the producer's jobs that keep it filled.
 #pragma once
-#include "pages.cuh"
+#include "flash3_pages.cuh"
 #include "persistent.cuh"
 
 constexpr int BYTES = FP8 ? 1 : 2;
 using Input = MappedTensor<BYTES>;
 #if PAGE_SIZE
-using KeyInput = Tensor<BYTES>;
-using ValueInput = Tensor<BYTES, VALUE_DIM>;
+using KeyInput = PagedInput<HEAD_DIM>;
+using ValueInput = PagedInput<VALUE_DIM>;
 #else
 using KeyInput = Input;
 using ValueInput = MappedTensor<BYTES, VALUE_DIM>;
 #endif
-// Beside the leading thread: two warps that gather pages, or one for V's TMA.
-constexpr int LOADING_WARPS = PAGED ? 2 : !LATENT, GATHERERS = PAGED ? 32 * LOADING_WARPS : 0;
+// Beside the leading thread: the warps that load pages, or one for V.
+constexpr int LOADING_WARPS = PAGED ? GATHERING_WARPS : !LATENT;
+constexpr int GATHERERS = PAGED ? 32 * GATHERING_WARPS : 0;
 
 // The rows of a query tile are TILE_Q queries of each packed head in turn. A few may be left over.
 // A consumer has 64 of them, and at most 256 columns of O.
@@ -56,7 +57,7 @@ DEVICE void load_queries_and_keys(Storage& shared, const Shape& shape, const Inp
       Barrier& full = shared.k_ring.claim(item);
       shared.iter[item % STAGES] = here;
 #if PAGE_SIZE
-      full.arrive();  // gather_pages brings the keys
+      full.arrive();  // load_pages brings the keys
 #else
       k.keys(work).load(shared.k[item % STAGES], full, here.tile * TILE_K);
 #endif
@@ -76,20 +77,18 @@ DEVICE void load_queries_and_keys(Storage& shared, const Shape& shape, const Inp
 }
 
 #if PAGE_SIZE
-DEVICE void gather_pages(Storage& shared, const Shape& shape, const KeyInput& k,
-                         const ValueInput& v, int own_warp) {
+DEVICE void load_pages(Storage& shared, const Shape& shape, const KeyInput& k, const ValueInput& v,
+                       int own_warp) {
   u32 item = 0;
   shared.queue.follow([&](const WorkTile& work, u32) {
+    Pages next;
+    next.load(shape, work, 0, own_warp == 0);
     NO_UNROLL for (int iter = 0; iter < work.iters; iter++, item++) {
-      Pages pages;
-      pages.load(shape, work, iter, own_warp == 0);
-      Barrier& keys_full = shared.k_ring.claim(item);
-      pages.gather<LOADING_WARPS>(shared.k[item % STAGES], k, work, own_warp);
-      keys_full.arrive_after_copies();
+      const Pages pages = next;
+      next.load(shape, work, iter + 1, own_warp == 0);
+      k.load(shared.k[item % STAGES], shared.k_ring.claim(item), pages, work, own_warp);
 #if !LATENT
-      Barrier& values_full = shared.v_ring.claim(item);
-      pages.gather<LOADING_WARPS>(shared.v[item % STAGES], v, work, own_warp);
-      values_full.arrive_after_copies();
+      v.load(shared.v[item % STAGES], shared.v_ring.claim(item), pages, work, own_warp);
 #endif
     }
   });
@@ -116,7 +115,7 @@ DEVICE void produce(Storage& shared, const Shape& shape, const Input& q, const K
                     const ValueInput& v, int job) {
   if (job == 0 && elected()) load_queries_and_keys(shared, shape, q, k);
 #if PAGE_SIZE
-  if (job >= 2) gather_pages(shared, shape, k, v, job - 2);
+  if (job >= 1 && job <= GATHERING_WARPS) load_pages(shared, shape, k, v, job - 1);
 #elif !LATENT
   if (job == 1) load_values(shared, shape, v);
 #endif

@@ -1,10 +1,10 @@
 // A paged KV cache. A sequence's keys and values lie in pages of PAGE_SIZE tokens, anywhere in a
-// pool, and its row of the page table says where. So a tile is gathered row by row. TMA would
-// need a request for every 128 bytes of a small page, and would bring a last page's unused rows.
+// pool, and its row of the page table says where. So a tile is gathered row by row.
 #pragma once
 #include "global.cuh"
 
 constexpr bool PAGED = PAGE_SIZE > 0;
+constexpr int ROWS_AT_ONCE = 4;
 
 // The entries of the page table for one tile of keys. Each warp holds them all, one to a lane.
 struct Pages {
@@ -23,6 +23,9 @@ struct Pages {
     }
   }
 
+  // The tokens of its first page that lie before the tile.
+  DEVICE u32 skipped() const { return TILE_K % TOKENS ? first_key % TOKENS : 0; }
+
   // Each lane asks for one entry, a few past `least`.
   DEVICE int look_up(u32 entry, int least) const {
     int offered = entries[0];
@@ -32,24 +35,29 @@ struct Pages {
   }
 
   // WARPS warps start to copy the tile. Eight neighbouring lanes take a cache line of one row.
+  // A thread looks up several rows before it copies any, or each copy would wait for its own.
   template <int WARPS, class T, int BYTES, int COLUMNS>
   DEVICE void gather(const T& tile, const Tensor<BYTES, COLUMNS>& pool, const WorkTile& work,
-                     int own_warp) const {
-    constexpr int LANES = T::CHUNKS < 8 ? T::CHUNKS : 8, AT_ONCE = 32 / LANES;
-    const u32 skipped = TILE_K % TOKENS ? first_key % TOKENS : 0;  // of the first page's tokens
-    const int own_chunk = threadIdx.x % LANES, rows = work.n_kv - first_key;
+                     u32 own_warp) const {
+    constexpr int LANES = T::CHUNKS < 8 ? T::CHUNKS : 8, STEP = WARPS * 32 / LANES;  // rows
+    const u32 warps_row = own_warp % WARPS * 32 / LANES;
+    const u32 own_row = warps_row + lane() / LANES;
+    const int own_chunk = lane() % LANES, rows_left = work.n_kv - first_key - own_row;
     const char* head = pool.data + work.kv_head * pool.head_bytes + 16 * own_chunk;
-    _Pragma("unroll 4") for (int pass = 0; pass < TILE_K; pass += WARPS * AT_ONCE) {
-      const u32 first = pass + own_warp * AT_ONCE, row = first + lane() / LANES;
-      if (TILE_K % (WARPS * AT_ONCE) && first >= TILE_K) break;
-      const u32 page = look_up((skipped + row) / TOKENS, (skipped + first) / TOKENS);
-      const char* token = head + page * pool.batch_bytes + (skipped + row) % TOKENS * pool.row_bytes;
-      UNROLL for (int chunk = 0; chunk < T::CHUNKS; chunk += LANES) {
-        const int left = COLUMNS * BYTES - 16 * (chunk + own_chunk);
-        const int bytes = int(row) < rows ? max(0, min(16, left)) : 0;
-        count(pool.tally, LOADED, bytes / BYTES);
-        copy_async(tile.at(0, chunk, row, own_chunk), token + 16 * chunk, bytes);
+    NO_UNROLL for (int first = 0; first < TILE_K; first += ROWS_AT_ONCE * STEP) {
+      const char* tokens[ROWS_AT_ONCE];
+      UNROLL for (int i = 0, row = first; i < ROWS_AT_ONCE && row < TILE_K; i++, row += STEP) {
+        const u32 token = skipped() + row + own_row;
+        const u32 page = look_up(token / TOKENS, (skipped() + row + warps_row) / TOKENS);
+        tokens[i] = head + page * pool.batch_bytes + token % TOKENS * pool.row_bytes;
       }
+      UNROLL for (int i = 0, row = first; i < ROWS_AT_ONCE && row < TILE_K; i++, row += STEP)
+        UNROLL for (int chunk = 0; chunk < T::CHUNKS && row + own_row < TILE_K; chunk += LANES) {
+          const int in_row = max(0, min(16, COLUMNS * BYTES - 16 * (chunk + own_chunk)));
+          const int bytes = row < rows_left ? in_row : 0;
+          count(pool.tally, LOADED, bytes / BYTES);
+          copy_async(tile.at(0, chunk, row + own_row, own_chunk), tokens[i] + 16 * chunk, bytes);
+        }
     }
   }
 };

@@ -6,7 +6,8 @@
 //   HEAD_DIM, D     d itself, and d padded: to a multiple of 16 for wgmma, else to one of 64
 //   VALUE_DIM, D_V  the same for V and O
 //   LATENT          V is the first columns of K
-//   PAGE_SIZE, PAGES_PER_TILE   tokens in a page of K and V, or 0; the most that a tile can touch
+//   PAGE_SIZE       tokens in a page of K and V, or 0
+//   PAGES_PER_TILE, PAGE_BOX   the most that a tile can touch; the rows that always share one
 //   TILE_Q, TILE_K  queries and keys in a tile of the score matrix
 //   THREADS, MIN_BLOCKS, STAGES   a block's threads, blocks an SM must hold, pipeline stages
 //   WITHOUT_...     takes one technique out, to measure what it is worth

@@ -64,7 +64,8 @@ struct OnlineSoftmax {
 
   // Gives the weights by the quick way if it can, and otherwise rescales the output too.
   template <int N, int COLUMNS>
-  DEVICE void absorb_lazily(Operand<N>& weights, Fragment<N>& s, Fragment<COLUMNS>& o, float scale) {
+  DEVICE void absorb_lazily(Operand<N>& weights, Fragment<N>& s, Fragment<COLUMNS>& o,
+                            float scale) {
     if (try_absorb(weights, s, scale)) return;
     absorb(s, scale);
     rescale(o);

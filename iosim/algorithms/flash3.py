@@ -27,6 +27,7 @@ BARRIER_BYTES = 1024
 _TILE_K = (128, 80, 64, 96, 176, 192)
 _ASCENDING_TILE_K = tuple(sorted(_TILE_K))
 _FEW_QUERIES = 64
+_SWIZZLE_ROWS = 8  # TMA takes pages of a multiple of these
 _CONSUMER_REGISTERS = {64: 255, 128: 240, 192: 160}  # by tile_q
 _REGISTERS_BESIDE_GATHERING = {64: 255, 128: 216, 192: 152}  # a producer of pages keeps more
 
@@ -57,8 +58,8 @@ def stages(problem: Problem, gpu: Gpu, tiles: Tiles) -> tuple[Stage, ...]:
     threads = (consumers * column_groups(problem) + 1) * WARPGROUP
     registers = min(255, 65536 // threads // 8 * 8)  # at launch: the producer then gives some up
     room = shared_bytes(problem, gpu, tiles)
-    overlapped = not problem.latent
-    block = Block(threads, room, registers, "wgmma", _pipeline_stages(problem), overlapped)
+    how = not problem.latent, layout.page_box(problem, tiles.tile_k) % _SWIZZLE_ROWS > 0
+    block = Block(threads, room, registers, "wgmma", _pipeline_stages(problem), *how)
     work = flash2.iteration_work(problem, tiles, widths, consumers, column_groups(problem))
     values = t.v_transposed if problem.dtype == "fp8" else t.v
     tiles, heads = _packed(problem, tiles)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cache
+from math import gcd
 from typing import TYPE_CHECKING
 
 from iosim.algorithms.method import MAX_REGISTERS
@@ -50,6 +51,11 @@ def wgmma_depths(problem: Problem) -> tuple[int, int]:
 def kernel_depth(problem: Problem) -> int:
     """The width for which a thread needs accumulators."""
     return min(depths(problem)[1], MAX_KERNEL_DEPTH)
+
+
+def page_box(problem: Problem, tile_k: int) -> int:
+    """A tile of keys is made of runs of so many, each within one page."""
+    return gcd(problem.page_size or 0, tile_k)
 
 
 def column_groups(problem: Problem) -> int:

@@ -3,12 +3,19 @@
 from typing import Literal
 
 from iosim.algorithms.layout import depth, depths
-from iosim.algorithms.tensors import gradient_parts, load, partial_results, results, store, tensors
+from iosim.algorithms.tensors import (
+    gradient_parts,
+    load,
+    partial_bytes,
+    partial_results,
+    results,
+    store,
+    tensors,
+)
 from iosim.core.problem import Problem
 from iosim.core.schedule import Block, Move, Stage
 
 _BLOCK = Block(threads=256, registers=32)
-_COMBINE_BLOCK = Block(threads=128, registers=64)
 
 
 def _row_stage(
@@ -18,8 +25,9 @@ def _row_stage(
     loads: tuple[Move, ...],
     stores: tuple[Move, ...],
     pass_: Literal["forward", "backward"] = "forward",
+    block: Block = _BLOCK,
+    columns_per_thread: int = 8,
 ) -> Stage:
-    block, columns_per_thread = (_COMBINE_BLOCK, 4) if kernel == "combine" else (_BLOCK, 8)
     rows = max(1, block.threads * columns_per_thread // depths(problem)[1])
     return Stage(
         name, kernel, kernel, "query", rows, problem.n_kv, block, loads, (), stores, pass_=pass_
@@ -32,9 +40,10 @@ def clear(problem: Problem) -> Stage:
 
 
 def combine(problem: Problem, parts: int) -> Stage:
-    """O is the mean of the partial outputs, weighted by exp(LSE_part)."""
-    loads = load(*partial_results(parts))
-    return _row_stage("combine", "combine", problem, loads, results(problem))
+    """O is the mean of the partial outputs, weighted by exp(LSE_part). A lone one is in fp32."""
+    size = partial_bytes(problem) if parts > 1 else 4
+    moves, block = (load(*partial_results(parts, size)), results(problem)), Block(32 * size, 0, 64)
+    return _row_stage("combine", "combine", problem, *moves, "forward", block, 16 // size)
 
 
 def delta(problem: Problem, clear_dq: bool) -> Stage:

@@ -76,6 +76,7 @@ class Block(NamedTuple):
     instruction: Literal["mma", "wgmma"] | None = None  # which tensor-core instruction, if any
     pipeline_stages: int = 1  # iterations whose loads are held or in flight at once
     overlapped: bool = False  # the softmax runs under the GEMMs, by construction
+    gathers: bool = False  # its producer copies small pages row by row, in place of TMA
 
 
 class IterationWork(NamedTuple):

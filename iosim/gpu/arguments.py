@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from iosim.algorithms.forms import PAGE_TABLE
-from iosim.algorithms.layout import depth
+from iosim.algorithms.layout import depth, page_box
 from iosim.core.masks import ceil_div
 from iosim.core.problem import Problem
 from iosim.core.schedule import Move, Stage
@@ -22,6 +22,8 @@ from iosim.gpu.arrays import Arrays, DeviceArray, is_paged, shape_of
 _SHAPE = struct.Struct("4Q18i4f2QqQ")
 _TENSOR = struct.Struct("Q4qQ")
 _MAPPED_TENSOR = struct.Struct(f"{tensor_map.MAP_BYTES}s2Q48x")
+_POOL = struct.Struct(f"{_TENSOR.format}16x")  # follows its map in a PagedInput
+_ANY_POOL = 2**31 - 1  # pages: only the page table says which exist
 _ROWS_PER_ADDITION = 64  # a consumer warpgroup's piece of dQ
 
 # Where a tensor lies: its address, and the bytes to the next part, sequence, head and row.
@@ -98,7 +100,8 @@ class Arguments:
         for name, mapping, strides in self._tensors:
             tally = _address(tallies[name]) if tallies else 0
             if mapping:
-                packed.append(_MAPPED_TENSOR.pack(*mapping.maps(views[name], n_kv, owned), tally))
+                mapped = _MAPPED_TENSOR.pack(*mapping.maps(views[name], n_kv, owned), tally)
+                packed.append(mapped + _POOL.pack(*views[name], tally) if mapping.paged else mapped)
             elif strides:
                 packed.append(_TENSOR.pack(views[name][0], *strides, tally))
             else:
@@ -127,6 +130,7 @@ class _Mapping(NamedTuple):
     element_bytes: int
     box: tuple[int, int]  # rows and heads
     transposed: bool
+    paged: bool = False  # threads may then read it too
 
     @classmethod
     def of(cls, stage: Stage, problem: Problem, move: Move) -> _Mapping | None:
@@ -135,7 +139,9 @@ class _Mapping(NamedTuple):
         if stage.block.instruction != "wgmma" or kind == "store" or tensor.columns != "d":
             return None
         if is_paged(tensor, problem):
-            return None
+            sizes = tensor.columns_in(problem), problem.page_size, problem.kv_heads, _ANY_POOL
+            box = page_box(problem, stage.tile_k), 1
+            return cls(*sizes, None, tensor.element_bytes, box, transposed=False, paged=True)
         transposed, rows = tensor.name == "Vt", None
         if tensor.rows == "key":
             heads, lengths = problem.kv_heads, problem.kv_lengths

@@ -9,7 +9,8 @@ from functools import cache
 from pathlib import Path
 
 from iosim.algorithms import lookup, members, unbuilt
-from iosim.algorithms.layout import MAX_KERNEL_DEPTH, depth, depths, wgmma_depths
+from iosim.algorithms.layout import MAX_KERNEL_DEPTH, depth, depths, page_box, wgmma_depths
+from iosim.algorithms.tensors import partial_bytes
 from iosim.core.problem import Problem
 from iosim.core.schedule import Schedule, Stage
 from iosim.errors import InputError
@@ -68,6 +69,7 @@ def defines(stage: Stage, problem: Problem) -> Defines:
         "LATENT": int(problem.latent),
         "PAGE_SIZE": problem.page_size or 0,
         "PAGES_PER_TILE": stage.pages_per_tile(problem) if stage.main_loop else 1,
+        "PAGE_BOX": page_box(problem, stage.tile_k) if stage.main_loop else 1,
         "TILE_Q": stage.tile_q if stage.main_loop or stage.outer == "query" else 1,
         "TILE_K": stage.tile_k if stage.main_loop or stage.outer == "key" else 1,
         "THREADS": block.threads,
@@ -85,6 +87,7 @@ def defines(stage: Stage, problem: Problem) -> Defines:
         "ALIBI": int(problem.alibi),
         "SINKS": int(problem.sinks),
         "SPLIT": int(stage.splits > 1),
+        "PART_BYTES": partial_bytes(problem),
         "STORES_LSE": int(bool(stored & {"LSE", "LSE_part"})),
         "SCALED": int(stage.compute in ("scores", "scaled_product")),
         "COUNTERS": COUNTERS,

@@ -143,7 +143,7 @@ def block_pace(
         shared_us,
         busy_us,
         stalled_us,
-        loop_bytes * us_per_byte * k.load_cost + _misaligned_us(loop_bytes, problem),
+        _load_us(stage, loop_bytes, us_per_byte * k.load_cost, problem),
         latency_us / block.pipeline_stages * k.load_cost,
         ends_bytes * us_per_byte * k.ends_cost,
         wait_us,
@@ -206,10 +206,17 @@ def _cut_share(problem: Problem) -> float:
     return cut / max(1, full + cut)
 
 
-def _misaligned_us(loop_bytes: float, problem: Problem) -> float:
-    """Rows that start in the middle of a 32-byte sector, as at d=40 or 72, load one by one."""
-    row_bytes = problem.d * problem.kv_element_bytes
-    return loop_bytes / row_bytes * LOADS.misaligned_row_ns / 1e3 if row_bytes % 32 else 0.0
+def _load_us(stage: Stage, loop_bytes: float, us_per_byte: float, problem: Problem) -> float:
+    """Rows that start in the middle of a 32-byte sector, as at d=40 or 72, load one by one. So do
+    those that a producer gathers."""
+    row_bytes, load_us = problem.d * problem.kv_element_bytes, loop_bytes * us_per_byte
+    if stage.block.gathers:
+        return (
+            float(stage.tile_k * LOADS.gathered_key_ns + loop_bytes / LOADS.gathered_gb_per_s) / 1e3
+        )
+    return load_us + (
+        loop_bytes / row_bytes * LOADS.misaligned_row_ns / 1e3 if row_bytes % 32 else 0.0
+    )
 
 
 def iteration_outputs(stage: Stage, problem: Problem) -> float:

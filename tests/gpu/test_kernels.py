@@ -213,6 +213,7 @@ def test_values_of_their_own_width(name, d, d_v, splits):
     [
         (1, {"d": 128, "causal": True, **VARIED}, 3),
         (16, {"d": 128, "window": 100, **VARIED}, 1),
+        (8, {"d": 80, "n": 200, "n_kv": 1000, "batch": 2}, 1),
         (3, {"n": 70, "n_kv": 701, "batch": 3, "d": 60, "sinks": True}, 2),
         (200, {"d": 192, "d_v": 128, "mask": by_head_and_sequence, **VARIED}, 1),
     ],
