@@ -9,10 +9,8 @@
 
 #if FP8
 #include "flash3_fp8.cuh"
-#elif LATENT
-#include "flash3_latent.cuh"
 #else
-// Gathers the output of a work tile of at least one iteration. P V runs one iteration behind Q K^T.
+// P V runs one iteration behind Q K^T.
 DEVICE void attend(Consumer& me, Fragment<D_V>& o, OnlineSoftmax& softmax) {
   Storage& shared = me.shared;
   const float scale = me.shape.scale_log2;
@@ -46,37 +44,19 @@ DEVICE void attend(Consumer& me, Fragment<D_V>& o, OnlineSoftmax& softmax) {
     me.accept_scores(s, here);
     wait_for_next_keys();  // asking takes time, even if they are there
     wait_for_output();
-    softmax.absorb_lazily(p, s, o, scale);
+    if (!softmax.try_absorb(p, s, scale)) {
+      softmax.absorb(s, scale);
+      softmax.rescale(o);
+      round_to_operand(p, s);
+    }
   }
   start_output();
   wait_for_output();
 }
 #endif
 
-DEVICE void consume(Storage& shared, const Shape& shape, const Output& out, const LogSums& lse,
-                    int index) {
-  u32 item = 0;
-  if (index == CONSUMERS - 1) pass_turn(index);
-  shared.queue.follow([&](const WorkTile& work, u32 round) {
-    Consumer me{shared, shape, work, index, round, item, work.iters};
-    Fragment<OWN_COLUMNS> o;
-    OnlineSoftmax softmax;
-    o.clear();
-    softmax.start(shape, work, me.rows());
-    shared.q_ring.wait(round);
-    if (me.remaining > 0) attend(me, o, softmax);
-    else shared.q_ring.release(round);
-    me.store_result(o, softmax, out, lse);
-  });
-  if (index == 0) wait_for_turn(index);  // takes the token back
-}
-
 KERNEL flash3(const __grid_constant__ Shape shape, const __grid_constant__ Input q,
               const __grid_constant__ KeyInput k, const __grid_constant__ ValueInput v,
               const Output out, const LogSums lse) {
-  Storage& shared = shared_as<Storage>();
-  shared.init();
-  take_roles<PAGED ? 56 : CONSUMERS == 3 ? 32 : 24>(
-      [&](int job) { produce(shared, shape, q, k, v, job); },
-      [&](int index) { consume(shared, shape, out, lse, index); });
+  run_block(shape, q, k, v, out, lse);
 }

@@ -61,3 +61,33 @@ struct Consumer {
     }
   }
 };
+
+// The kernel's main loop. It gathers the output of a work tile of at least one iteration.
+DEVICE void attend(Consumer& me, Fragment<OWN_COLUMNS>& o, OnlineSoftmax& softmax);
+
+DEVICE void consume(Storage& shared, const Shape& shape, const Output& out, const LogSums& lse,
+                    int index) {
+  u32 item = 0;
+  if (index == CONSUMERS - 1) pass_turn(index);
+  shared.queue.follow([&](const WorkTile& work, u32 round) {
+    Consumer me{shared, shape, work, index, round, item, work.iters};
+    Fragment<OWN_COLUMNS> o;
+    OnlineSoftmax softmax;
+    o.clear();
+    softmax.start(shape, work, me.rows());
+    shared.q_ring.wait(round);
+    if (me.remaining > 0) attend(me, o, softmax);
+    else shared.q_ring.release(round);
+    me.store_result(o, softmax, out, lse);
+  });
+  if (index == 0) wait_for_turn(index);  // takes the token back
+}
+
+DEVICE void run_block(const Shape& shape, const Input& q, const KeyInput& k, const ValueInput& v,
+                      const Output& out, const LogSums& lse) {
+  Storage& shared = shared_as<Storage>();
+  shared.init();
+  take_roles<PAGED ? 56 : CONSUMERS == 3 ? 32 : 24>(
+      [&](int job) { produce(shared, shape, q, k, v, job); },
+      [&](int index) { consume(shared, shape, out, lse, index); });
+}

@@ -12,9 +12,8 @@ using ValueInput = PagedInput<VALUE_DIM>;
 using KeyInput = Input;
 using ValueInput = MappedTensor<BYTES, VALUE_DIM>;
 #endif
-// Beside the leading thread: the warps that load pages, or one for V.
-constexpr int LOADING_WARPS = PAGED ? GATHERING_WARPS : !LATENT;
-constexpr int GATHERERS = PAGED ? 32 * GATHERING_WARPS : 0;
+// The warps that load beside the leading thread: one for V, and one for a paged K.
+constexpr int LOADING_WARPS = !LATENT + PAGED;
 
 // The rows of a query tile are TILE_Q queries of each packed head in turn. A few may be left over.
 // A consumer has 64 of them, and at most 256 columns of O.
@@ -24,12 +23,16 @@ using Queries = Panels<ROWS, D * BYTES>;
 using Keys = Panels<TILE_K, D * BYTES>;
 using Values = Panels<FP8 ? D_V : TILE_K, FP8 ? TILE_K : D_V * BYTES>;  // in fp8, transposed
 constexpr int KV_STAGE_BYTES = sizeof(Keys) + (LATENT ? 0 : sizeof(Values));
-constexpr int Q_STAGES = (SHARED_BYTES - STAGES * KV_STAGE_BYTES - 1024) / sizeof(Queries);
+using Handover = uint4[TILE_K / 16 + 1][COLUMN_GROUPS > 1 ? WARPGROUP : 1];  // see latent.cu
+constexpr int OTHER_BYTES = 1024 + (COLUMN_GROUPS > 1 ? sizeof(Handover) : 0);
+constexpr int Q_STAGES = (SHARED_BYTES - STAGES * KV_STAGE_BYTES - OTHER_BYTES) / sizeof(Queries);
 
 struct Storage {
   Queries q[Q_STAGES];
   Keys k[STAGES];
-#if !LATENT
+#if LATENT
+  Handover handover;
+#else
   Values v[STAGES];
 #endif
   Ring<Q_STAGES> q_ring;
@@ -43,7 +46,7 @@ struct Storage {
       for (int i = threadIdx.x; i < sizeof q / 16; i += THREADS) reinterpret_cast<int4*>(q)[i] = {};
     if (threadIdx.x > 0) return;
     q_ring.init(1, CONSUMER_WARPS);
-    k_ring.init(1 + GATHERERS, CONSUMER_WARPS), v_ring.init(PAGED ? GATHERERS : 1, CONSUMER_WARPS);
+    k_ring.init(PAGED ? 33 : 1, CONSUMER_WARPS), v_ring.init(PAGED ? 32 : 1, CONSUMER_WARPS);
     queue.init(CONSUMER_WARPS + LOADING_WARPS);
   }
 };
@@ -76,23 +79,25 @@ DEVICE void load_queries_and_keys(Storage& shared, const Shape& shape, const Inp
   });
 }
 
-#if PAGE_SIZE
-DEVICE void load_pages(Storage& shared, const Shape& shape, const KeyInput& k, const ValueInput& v,
-                       int own_warp) {
+template <class R, class P, class I>
+DEVICE void load_pages(WorkQueue& queue, const Shape& shape, R& ring, P* tiles, const I& input,
+                       bool counted) {
   u32 item = 0;
-  shared.queue.follow([&](const WorkTile& work, u32) {
+  queue.follow([&](const WorkTile& work, u32) {
     Pages next;
-    next.load(shape, work, 0, own_warp == 0);
+    next.load(shape, work, 0, counted);
     NO_UNROLL for (int iter = 0; iter < work.iters; iter++, item++) {
       const Pages pages = next;
-      next.load(shape, work, iter + 1, own_warp == 0);
-      k.load(shared.k[item % STAGES], shared.k_ring.claim(item), pages, work, own_warp);
-#if !LATENT
-      v.load(shared.v[item % STAGES], shared.v_ring.claim(item), pages, work, own_warp);
-#endif
+      next.load(shape, work, iter + 1, counted);
+      input.load(tiles[item % STAGES], ring.claim(item), pages, work);
     }
   });
   commit_copies(), wait_for_copies<0>();
+}
+
+#if PAGE_SIZE && !LATENT
+DEVICE void load_values(Storage& shared, const Shape& shape, const ValueInput& v) {
+  load_pages(shared.queue, shape, shared.v_ring, shared.v, v, false);
 }
 #elif !LATENT
 DEVICE void load_values(Storage& shared, const Shape& shape, const ValueInput& v) {
@@ -114,9 +119,10 @@ DEVICE void load_values(Storage& shared, const Shape& shape, const ValueInput& v
 DEVICE void produce(Storage& shared, const Shape& shape, const Input& q, const KeyInput& k,
                     const ValueInput& v, int job) {
   if (job == 0 && elected()) load_queries_and_keys(shared, shape, q, k);
-#if PAGE_SIZE
-  if (job >= 1 && job <= GATHERING_WARPS) load_pages(shared, shape, k, v, job - 1);
-#elif !LATENT
+#if !LATENT
   if (job == 1) load_values(shared, shape, v);
+#endif
+#if PAGE_SIZE
+  if (job == 2) load_pages(shared.queue, shape, shared.k_ring, shared.k, k, true);
 #endif
 }

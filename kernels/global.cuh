@@ -23,6 +23,11 @@ struct Matrix {
     return data + row * row_bytes + i64(column) * BYTES;
   }
 
+  // The part of it whose corner is (row, column).
+  DEVICE Matrix from(int row, int column) const {
+    return {at(row, column), row_bytes, rows - row, columns - column, tally};
+  }
+
   // How many of `wanted` elements from (row, column) on exist. They are counted as moved.
   DEVICE int clip(int row, int column, int wanted, Direction direction) const {
     const int elements = row < rows ? max(0, min(wanted, columns - column)) : 0;

@@ -164,10 +164,9 @@ struct MappedTensor {
       }
     }
 
-    // The same for BOX rows of the tile, from `first` on, and without arriving.
+    // The same for BOX rows of the tile, from `first` on. The caller tells `full` what to expect.
     template <int BOX, class P>
     DEVICE void load_rows(P& to, int first, Barrier& full, int row) const {
-      full.expect(BOX * 128 * P::COUNT);
       UNROLL for (int panel = 0, column = 0; panel < P::COUNT; panel++, column += 128 / BYTES) {
         count_box(LOADED, row, column, BOX);
         load_box(to.at(0, 128 * panel) + first * 128, full, row, column);

@@ -27,8 +27,8 @@ struct KvBuffers {
   // The whole block calls this for each iteration in turn. Each call is one group of copies.
   DEVICE void start_loading(const KeyInput& k, const ValueInput& v, int iter) {
     if (PAGED && iter < work.iters) {
-      pages.gather<THREADS / 32>(keys(iter), k, work, warp());
-      if (!LATENT) pages.gather<THREADS / 32>(values(iter), v, work, warp());
+      pages.gather<THREADS / 32>(keys(iter), k, work);
+      if (!LATENT) pages.gather<THREADS / 32>(values(iter), v, work);
       pages.load(shape, work, iter + 1, warp() == 0);
     } else if (iter < work.iters) {
       const int first_key = find_iter(shape, work, iter).tile * TILE_K;

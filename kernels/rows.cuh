@@ -5,10 +5,10 @@
 struct Position { int row, column; };
 
 template <int WIDTH>
-DEVICE Position own_columns(const WorkTile& work) {
+DEVICE Position own_columns(const WorkTile& work, u32 thread = threadIdx.x) {
   constexpr int THREADS_PER_ROW = D_V / WIDTH;
-  return {int(work.tile * OUTER_TILE + threadIdx.x / THREADS_PER_ROW),
-          int(threadIdx.x % THREADS_PER_ROW * WIDTH)};
+  return {int(work.tile * OUTER_TILE + thread / THREADS_PER_ROW),
+          int(thread % THREADS_PER_ROW * WIDTH)};
 }
 
 // Clears eight floats for a thread whose position is (row, column). They are two runs of four,

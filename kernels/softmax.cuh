@@ -62,16 +62,6 @@ struct OnlineSoftmax {
     return true;
   }
 
-  // Gives the weights by the quick way if it can, and otherwise rescales the output too.
-  template <int N, int COLUMNS>
-  DEVICE void absorb_lazily(Operand<N>& weights, Fragment<N>& s, Fragment<COLUMNS>& o,
-                            float scale) {
-    if (try_absorb(weights, s, scale)) return;
-    absorb(s, scale);
-    rescale(o);
-    round_to_operand(weights, s);
-  }
-
   // Whether the last tile raised the maximum of any of the warp's rows.
   DEVICE bool raised_any() const {
     return __any_sync(ALL_LANES, shrink[0] < 1.f || shrink[1] < 1.f);

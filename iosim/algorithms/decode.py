@@ -36,6 +36,7 @@ def _warps(problem: Problem, tiles: Tiles) -> tuple[int, int]:
 
 
 def _column_warps(problem: Problem) -> int:
+    """Each computes all the scores of its rows and keys."""
     return min(4, layout.column_groups(problem))
 
 
@@ -63,7 +64,7 @@ def stages(problem: Problem, gpu: Gpu, tiles: Tiles) -> tuple[Stage, ...]:
     found = flash2.query_outer_stages(
         "decode", problem, gpu, tiles, block, work, heads_per_tile=heads
     )
-    return layout.chained(layout.balanced(found, problem), gpu)
+    return flash2.launched(found, problem, gpu)
 
 
 def textbook(problem: Problem, tiles: Tiles) -> tuple[Stage, ...]:

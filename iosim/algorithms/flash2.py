@@ -24,17 +24,22 @@ def stages(problem: Problem, gpu: Gpu, tiles: Tiles) -> tuple[Stage, ...]:
     block = _block(problem, gpu, tiles)
     work = iteration_work(problem, tiles, depths(problem), block.threads // WARP)
     found = query_outer_stages("flash2", problem, gpu, tiles, block, work)
-    return layout.chained(layout.balanced(found, problem), gpu)
+    return launched(found, problem, gpu)
+
+
+def launched(found: tuple[Stage, ...], problem: Problem, gpu: Gpu) -> tuple[Stage, ...]:
+    """What our own kernels add to `query_outer_stages`."""
+    main, *combine = layout.balanced(found, problem)
+    return layout.chained((main, *(rows.in_groups(s, problem, gpu) for s in combine)), gpu)
 
 
 def iteration_work(
-    problem: Problem, tiles: Tiles, widths: tuple[int, int], readers: int, repeats: int = 1
+    problem: Problem, tiles: Tiles, widths: tuple[int, int], readers: int
 ) -> IterationWork:
-    """Each of the `readers`, a warp or a warpgroup, reads its own rows of Q, and all of K and V.
-    The scores are computed `repeats` times."""
-    (tile_q, tile_k, _), both = tiles, repeats * widths[0] + widths[1]
-    shared_reads = (tile_q * repeats * widths[0] + readers * tile_k * both) * problem.element_bytes
-    return IterationWork(2 * tile_q * tile_k * both, repeats * tile_q * tile_k, shared_reads)
+    """Each of the `readers`, a warp or a warpgroup, reads its own rows of Q, and all of K and V."""
+    (tile_q, tile_k, _), both = tiles, sum(widths)
+    shared_reads = (tile_q * widths[0] + readers * tile_k * both) * problem.element_bytes
+    return IterationWork(2 * tile_q * tile_k * both, tile_q * tile_k, shared_reads)
 
 
 def query_outer_stages(

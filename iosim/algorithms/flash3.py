@@ -38,6 +38,11 @@ def row_bytes(problem: Problem) -> tuple[int, int]:
     return -(-key // columns) * PANEL_BYTES, -(-value // columns) * PANEL_BYTES
 
 
+def _handover_bytes(problem: Problem, tiles: Tiles) -> int:
+    """Under a wide latent V, one consumer gives the other P, and four figures from each thread."""
+    return 64 * tiles.tile_k * 2 + WARPGROUP * 16 if column_groups(problem) > 1 else 0
+
+
 def _packed(problem: Problem, tiles: Tiles) -> tuple[Tiles, int]:
     """The tiles of one head, and how many heads share the rows: as many as leave hardly a row
     over, or with few queries, those that need the fewest tiles."""
@@ -60,7 +65,11 @@ def stages(problem: Problem, gpu: Gpu, tiles: Tiles) -> tuple[Stage, ...]:
     room = shared_bytes(problem, gpu, tiles)
     how = not problem.latent, layout.page_box(problem, tiles.tile_k) % _SWIZZLE_ROWS > 0
     block = Block(threads, room, registers, "wgmma", _pipeline_stages(problem), *how)
-    work = flash2.iteration_work(problem, tiles, widths, consumers, column_groups(problem))
+    work = flash2.iteration_work(problem, tiles, widths, consumers)
+    if handed := _handover_bytes(problem, tiles):
+        work = work._replace(
+            shared_read_bytes=work.shared_read_bytes + handed, shared_write_bytes=handed
+        )
     values = t.v_transposed if problem.dtype == "fp8" else t.v
     tiles, heads = _packed(problem, tiles)
     main, *combine = flash2.query_outer_stages(
@@ -74,9 +83,9 @@ def stages(problem: Problem, gpu: Gpu, tiles: Tiles) -> tuple[Stage, ...]:
         heads_per_tile=heads,
         blocks="persistent",
     )
-    found = layout.balanced((layout.in_full_groups(main, problem, gpu), *combine), problem)
+    found = flash2.launched((layout.in_full_groups(main, problem, gpu), *combine), problem, gpu)
     if values == t.v:
-        return layout.chained(found, gpu)
+        return found
     # The tensor cores transpose 16-bit operands as they read them, but not 8-bit ones.
     transpose = Stage(
         "transpose V",
@@ -140,9 +149,9 @@ def shared_bytes(problem: Problem, gpu: Gpu, tiles: Tiles) -> int:
     key_bytes, value_bytes = row_bytes(problem)
     stage_bytes = tiles.tile_k * (key_bytes if problem.latent else key_bytes + value_bytes)
     least = tiles.tile_q * key_bytes + _pipeline_stages(problem) * stage_bytes + BARRIER_BYTES
+    least += _handover_bytes(problem, tiles)
     more = least + tiles.tile_q * key_bytes
     return more if more <= gpu.shared_bytes_per_block else least
 
 
-FORMS = (*flash2.FORMS, "latent")
-METHOD = Method(stages, textbook, sizes, objection, shared_bytes, forms=FORMS, balances=True)
+METHOD = Method(stages, textbook, sizes, objection, shared_bytes, forms=flash2.FORMS, balances=True)

@@ -59,8 +59,7 @@ def page_box(problem: Problem, tile_k: int) -> int:
 
 
 def column_groups(problem: Problem) -> int:
-    """The warps or warpgroups that share out a wide O, as of latent attention. Each computes all
-    the scores of their rows."""
+    """The warps or warpgroups that share out a wide O, as of latent attention."""
     return ceil_div(problem.d_v, MAX_KERNEL_DEPTH)
 
 

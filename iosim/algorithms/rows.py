@@ -1,5 +1,6 @@
 """Small stages that make one pass over the rows of arrays shaped like Q or K."""
 
+from math import isqrt
 from typing import Literal
 
 from iosim.algorithms.layout import depth, depths
@@ -14,8 +15,10 @@ from iosim.algorithms.tensors import (
 )
 from iosim.core.problem import Problem
 from iosim.core.schedule import Block, Move, Stage
+from iosim.hardware.datasheet import Gpu
 
 _BLOCK = Block(threads=256, registers=32)
+_PARTS_AT_ONCE, _MOST_THREADS = 4, 512  # in combine.cu
 
 
 def _row_stage(
@@ -44,6 +47,26 @@ def combine(problem: Problem, parts: int) -> Stage:
     size = partial_bytes(problem) if parts > 1 else 4
     moves, block = (load(*partial_results(parts, size)), results(problem)), Block(32 * size, 0, 64)
     return _row_stage("combine", "combine", problem, *moves, "forward", block, 16 // size)
+
+
+def in_groups(combine: Stage, problem: Problem, gpu: Gpu) -> Stage:
+    """If the parts are more than a thread loads at once, groups of threads share them out. Merging
+    the groups takes time too, and they must leave the launch one wave. A block then has no more
+    rows than there are queries."""
+    partial = combine.prologue[0].tensor
+    if partial.parts <= _PARTS_AT_ONCE:
+        return combine
+    narrow = combine._replace(tile_q=min(combine.tile_q, 1 << (problem.n - 1).bit_length()))
+    threads = narrow.tile_q * depths(problem)[1] * partial.element_bytes // 16
+    fitting = gpu.sms * gpu.registers_per_sm // combine.block.registers
+    fitting //= threads * narrow.work_tile_count(problem)
+    wanted = min(isqrt(2 * partial.parts), fitting, _MOST_THREADS // threads)
+    if wanted < 2:
+        return combine
+    groups = 1 << wanted.bit_length() - 1
+    return narrow._replace(
+        block=combine.block._replace(threads=groups * threads), part_groups=groups
+    )
 
 
 def delta(problem: Problem, clear_dq: bool) -> Stage:

@@ -109,6 +109,7 @@ class Stage(NamedTuple):
     # If set, a sequence has a split for each so many of its keys, and `splits` is only the most.
     # In the launch that combines them, the same goes for a tensor's `parts`.
     split_keys: int | None = None
+    part_groups: int = 1  # in that launch: the groups of a block's threads that share them out
     slice_width: int | None = None  # if set, work tiles take this many columns of d each
     # If set, each load of d columns reaches the SM as a whole tile this wide, filled up with zeros.
     padded_width: int | None = None

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from iosim.algorithms import lookup, members, unbuilt
 from iosim.algorithms.layout import MAX_KERNEL_DEPTH, depth, depths, page_box, wgmma_depths
-from iosim.algorithms.tensors import partial_bytes
 from iosim.core.problem import Problem
 from iosim.core.schedule import Schedule, Stage
 from iosim.errors import InputError
@@ -58,6 +57,7 @@ def defines(stage: Stage, problem: Problem) -> Defines:
     block = stage.block
     widths = wgmma_depths(problem) if block.instruction == "wgmma" else depths(problem)
     stored = {move.tensor.name for move in stage.epilogue}
+    partials = (move.tensor for move in stage.moves if move.tensor.name == "O_part")
     return {
         "BF16": int(problem.dtype == "bf16"),
         "FP8": int(problem.dtype == "fp8"),
@@ -87,7 +87,8 @@ def defines(stage: Stage, problem: Problem) -> Defines:
         "ALIBI": int(problem.alibi),
         "SINKS": int(problem.sinks),
         "SPLIT": int(stage.splits > 1),
-        "PART_BYTES": partial_bytes(problem),
+        "PART_BYTES": next((t.element_bytes for t in partials), 4),
+        "PART_GROUPS": stage.part_groups,
         "STORES_LSE": int(bool(stored & {"LSE", "LSE_part"})),
         "SCALED": int(stage.compute in ("scores", "scaled_product")),
         "COUNTERS": COUNTERS,

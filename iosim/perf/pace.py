@@ -89,7 +89,8 @@ def block_pace(
     if not iterations:
         ends_us = (loaded_bytes + stored_bytes) / work_tiles * us_per_byte * k.helper_cost
         parts = stage.prologue[0].tensor.parts if stage.prologue else 1
-        wait_us = latency_us * (2 + (parts - 1) * k.part_cost)
+        in_turn = ceil(parts / stage.part_groups) + stage.part_groups // 2  # and then the groups
+        wait_us = latency_us * (2 + (in_turn - 1) * k.part_cost)
         return Pace(0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, ends_us, wait_us, 0.0)
 
     flops, exponentials, shared_read_bytes, shared_write_bytes, _ = stage.work

@@ -60,8 +60,9 @@ def test_every_kernel_compiles_for_hopper_without_spills():
     wanted += builds("h100", "flash3", decoding(96), splits=2)
     wanted += builds("h100", "flash3", large(96, kv_heads=4, pass_="backward"), splits=2)
     for name in ("flash3", "decode"):
-        wanted += builds("h100", name, decoding(128, page_size=16), splits=2)
-        wanted += builds("h100", name, decoding(576, d_v=512, latent=True, page_size=64), splits=2)
+        wanted += builds("h100", name, decoding(128, page_size=16), splits=40)
+    for name in ("latent", "decode"):
+        wanted += builds("h100", name, decoding(576, d_v=512, latent=True, page_size=64), splits=20)
     plain = {"BF16": 0, "FP8": 0, "THREADS": 256, "MIN_BLOCKS": 1}
     wanted.append(("random_normal", plain, "sm_90a"))
 

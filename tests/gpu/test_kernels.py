@@ -168,6 +168,17 @@ def test_split_keys(name):
         assert_tally_matches(schedule)
 
 
+@pytest.mark.parametrize(
+    ("n", "d", "splits"), [(1, 64, 9), (3, 128, 40), (1, 200, 150), (5, 192, 17)]
+)
+def test_groups_of_threads_combine_many_splits(n, d, splits):
+    shape = {"lengths": (n, 1), "kv_lengths": (5000, 300), "d_v": d, "heads": 4, "kv_heads": 2}
+    schedule = scheduled("decode", Problem(d=64, **shape), (1, 32), splits)
+    assert schedule.stages[1].part_groups > 1
+    assert_right(schedule)
+    assert_tally_matches(schedule)
+
+
 def by_head_and_sequence(b, h, q, kv):
     return (abs(q - kv) < 40 * (1 + h) + 90 * b) & (q % 7 != 3)
 
@@ -241,11 +252,12 @@ def test_a_paged_cache_in_fp8(d):
         ({"heads": 128, "page_size": 64, "lengths": (1, 1, 1), "kv_lengths": (1031, 5, 300)}, 4),
         ({"heads": 16, "page_size": 1, "lengths": (2, 7), "kv_lengths": (500, 129)}, 1),
         ({"heads": 20, "n": 1, "n_kv": 777, "batch": 2}, 3),
+        ({"heads": 16, "n": 1, "n_kv": 5000, "page_size": 16, "sinks": True}, 70),
         ({"heads": 8, "n": 40, "n_kv": 333, "d": 288, "d_v": 256, "softcap": 2.0}, 1),
         ({"heads": 8, "n": 3, "n_kv": 333, "d": 400, "d_v": 384, "page_size": 24}, 2),
     ],
 )
-@pytest.mark.parametrize("name", ["flash3", "decode"])
+@pytest.mark.parametrize("name", ["latent", "decode"])
 def test_latent_attention(name, shape, splits):
     problem = Problem(**{"d": 576, "d_v": 512} | shape, latent=True, kv_heads=1, causal=True)
     schedule = scheduled(name, problem, splits=splits)
