@@ -1,4 +1,5 @@
-"""Multi-head latent attention on Hopper: flash3's order of work, with a main loop of its own."""
+"""Multi-head latent attention on Hopper: flash3's order of work, with a main loop of its own.
+Where V is no view of K, it is flash3."""
 
 from dataclasses import replace
 
@@ -9,16 +10,10 @@ from iosim.hardware.datasheet import Gpu
 
 
 def stages(problem: Problem, gpu: Gpu, tiles: Tiles) -> tuple[Stage, ...]:
-    launches = flash3.stages(problem, gpu, tiles)
-    return tuple(s._replace(kernel="latent") if s.main_loop else s for s in launches)
+    found = flash3.stages(problem, gpu, tiles)
+    return tuple(
+        s._replace(kernel="latent") if s.main_loop and problem.latent else s for s in found
+    )
 
 
-def objection(problem: Problem, gpu: Gpu, tiles: Tiles) -> str | None:
-    if not problem.latent:
-        return "this kernel takes only a V that is a view of K (`latent`)"
-    return flash3.objection(problem, gpu, tiles)
-
-
-METHOD = replace(
-    flash3.METHOD, stages=stages, objection=objection, forms=(*flash3.METHOD.forms, "latent")
-)
+METHOD = replace(flash3.METHOD, stages=stages, forms=(*flash3.METHOD.forms, "latent"))
