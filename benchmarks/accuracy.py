@@ -31,6 +31,7 @@ from iosim.studies.tune import tune
 DATA = Path(__file__).resolve().parent / "data"
 SHARED = DATA.parents[2] / "shared" / "measurements"
 FLEX, MASKS = DATA / "flex_h100.csv", {"mask": MaskFile(DATA.parent / "flex_masks.py")}
+FORMS, FORMS_TEST = DATA / "forms_h100.csv", DATA / "forms_test_h100.csv"
 FITTED = (
     DATA / "torch_h100_grid.csv",
     DATA / "flash_attn_h100.csv",
@@ -40,6 +41,7 @@ FITTED = (
     DATA / "torch_h100_more.csv",
     DATA / "own_h100.csv",
     DATA / "own_h100_rivals.csv",
+    FORMS,
 )
 PUBLIC = (SHARED / "other_gpus.csv", SHARED / "public_gpus.csv")
 OWN_TESTS = (DATA / "own_test_h100.csv", DATA / "own_test_h200.csv")
@@ -49,7 +51,7 @@ NEVER_FITTED = (DATA / "torch_test_h100.csv", DATA / "torch_h200.csv", *OWN_TEST
 
 def timed_rows(paths: Iterable[Path]) -> list[ShapeRow]:
     there = (path for path in paths if path not in PUBLIC or path.exists())
-    files = (read_rows(path, MASKS if path == FLEX else None) for path in there)
+    files = (read_rows(path, MASKS if path in (FLEX, FORMS, FORMS_TEST) else None) for path in there)
     return [row for file in files for row in file.rows if "time_us" in row.figures]
 
 
