@@ -51,7 +51,9 @@ NEVER_FITTED = (DATA / "torch_test_h100.csv", DATA / "torch_h200.csv", *OWN_TEST
 
 def timed_rows(paths: Iterable[Path]) -> list[ShapeRow]:
     there = (path for path in paths if path not in PUBLIC or path.exists())
-    files = (read_rows(path, MASKS if path in (FLEX, FORMS, FORMS_TEST) else None) for path in there)
+    files = (
+        read_rows(path, MASKS if path in (FLEX, FORMS, FORMS_TEST) else None) for path in there
+    )
     return [row for file in files for row in file.rows if "time_us" in row.figures]
 
 

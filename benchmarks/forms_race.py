@@ -10,13 +10,13 @@ Processes prepare their shapes side by side, and when all have, take turns on th
 import argparse
 import csv
 import multiprocessing
-import statistics
 import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import flex_masks
+from race import ratio_table
 
 from iosim.core.mask_function import MaskFile
 from iosim.core.measurements import ShapeRow, problem_cells, read_rows, tiles_cell
@@ -92,11 +92,7 @@ def table(rows: list[Row]) -> str:
     groups: dict[str, list[float]] = {}
     for row in sorted(rows, key=lambda row: row["work"]):
         groups.setdefault(row["work"], []).append(float(row["peer_us"]) / float(row["time_us"]))
-    lines = ["| Work | Shapes | Geometric mean | Lowest | Highest |", "|---|---|---|---|---|"]
-    for name, ratios in groups.items():
-        figures = (statistics.geometric_mean(ratios), min(ratios), max(ratios))
-        lines.append(f"| {name} | {len(ratios)} | {' | '.join(f'{x:.2f}' for x in figures)} |")
-    return "\n".join(lines)
+    return ratio_table(groups)
 
 
 def main() -> None:

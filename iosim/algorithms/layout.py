@@ -130,7 +130,7 @@ def balanced(stages: tuple[Stage, ...], problem: Problem) -> tuple[Stage, ...]:
     one fewer. With one query tile each, nothing is read twice, so all of them go longest first."""
     if not problem.lengths:
         return stages
-    main, *rest = stages
+    main, rest = stages[0]._replace(listed=True), stages[1:]
     if problem.n <= main.tile_q:
         main = main._replace(heads_per_group=MAX_SIZE)
     if main.splits == 1 or not splits_by_length(problem):

@@ -127,6 +127,7 @@ class Stage(NamedTuple):
     loop_reversed: bool = False  # a work tile visits its inner tiles from last to first
     loop_rotated: bool = False  # outer tile t starts t iterations in, and wraps round
     empty_launches: int = 0  # that come first and move next to nothing, as to clear a counter
+    listed: bool = False  # blocks first read their work tile, and any TMA maps, from tables
     dependent: bool = False  # programmatic dependent launch: it starts while the last one runs
     queries: range | None = None  # in a mixed batch, it serves only sequences with so many
 

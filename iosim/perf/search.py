@@ -26,7 +26,7 @@ Candidate = tuple[Algorithm, Tiles]
 IN_DOUBT, DOUBT_FACTOR = 4, 1.2
 # They also only estimate how a causal launch ends, which matters if it has a few waves: so many
 # queries for each SM. Then the model weighs two ways to cut them, if they are within this factor.
-FEW_WAVES, CAUSAL_DOUBT_FACTOR = range(256, 768), 1.02
+FEW_WAVES, CAUSAL_DOUBT_FACTOR = range(256, 768), 1.04
 
 
 def candidates(

@@ -86,6 +86,12 @@ def unevenness(traffic: StageTraffic, problem: Problem) -> float:
     return float(min(1.0, max(0.0, shortfall) / WAVES.uneven_share))
 
 
+def length_spread(problem: Problem) -> float:
+    """The same for a varlen batch's sequences, so that one more key makes no prediction jump."""
+    each = (problem.lengths or (1,), problem.kv_lengths or (1,))
+    return float(min(1.0, max(1 - min(ns) / max(ns) for ns in each) / WAVES.uneven_share))
+
+
 def is_unequal(stage: Stage, problem: Problem) -> bool:
     masked = problem.causal or problem.is_irregular
     return problem.lengths is not None or (masked and stage.skips_masked)
