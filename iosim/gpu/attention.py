@@ -10,6 +10,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 from iosim.algorithms.forms import PAGE_TABLE
+from iosim.algorithms.layout import MAX_KERNEL_DEPTH
 from iosim.core.masks import BlockMask
 from iosim.core.problem import Problem
 from iosim.errors import ConflictError, InputError, UnsupportedError
@@ -51,7 +52,7 @@ def attention(
 
     With `page_table`, `k` and `v` are pools of (pages, page_size, kv_heads, d), and row i of the
     table lists the pages of sequence i's `kv_lengths[i]` keys. `lengths` then default to 1.
-    If `v` is a view of the first columns of `k`, as `k[..., :512]` is in MLA, they are read once.
+    If d is over 256, as in MLA, `v` must be a view of the first columns of `k`: `k[..., :512]`.
 
     They hold fp16 or bf16. `k` and `v` may hold fp8 (e4m3), and on Hopper `q` may too, which
     gives an fp16 result. Fold the quantisation scales of `q` and `k` into `scale` (by default
@@ -94,7 +95,7 @@ def attention(
         lengths=lengths,
         kv_lengths=kv_lengths,
         d_v=values.shape[-1],
-        latent=is_view and values.shape[-1] < d,
+        latent=is_view and d > MAX_KERNEL_DEPTH,
         page_size=keys.shape[3] if paged else None,
         mask=mask,
         top_left=top_left,

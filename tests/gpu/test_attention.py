@@ -146,6 +146,16 @@ def test_bad_page_tables(options, message):
 
 
 @gpu
+def test_a_narrow_v_that_is_a_view_of_k_runs_on_any_kernel():
+    import cupy
+
+    q, k = normal(2, 150, 192), normal(2, 150, 192, seed=1)
+    keys = cupy.asarray(k)
+    out = iosim.attention(cupy.asarray(q), keys, keys[..., :128], algorithm="flash2")
+    np.testing.assert_allclose(out.get(), exact(q, k, k[..., :128]), atol=2e-3)
+
+
+@gpu
 def test_bad_formats_and_layouts():
     import cupy
 

@@ -30,6 +30,14 @@ def test_what_has_no_kernel_says_why(problem, card, algorithm, reason):
 
 
 @pytest.mark.parametrize("card", ["a100-40gb", "rtx4090", "h100", "b200"])
+@pytest.mark.parametrize("n", [1, 2, 300])
+def test_latent_attention_has_a_kernel_on_every_card(card, n):
+    problem = Problem(n, 576, d_v=512, latent=True, n_kv=5000, heads=128, kv_heads=1, page_size=64)
+    schedule = sources.with_a_kernel(plan(problem, load_gpu(card)), "tiled")
+    assert sources.why_no_kernel(schedule) is None
+
+
+@pytest.mark.parametrize("card", ["a100-40gb", "rtx4090", "h100", "b200"])
 @pytest.mark.parametrize("n", [1, 100, 5000])
 @pytest.mark.parametrize("d", [24, 128, 256])
 def test_tiled_always_picks_a_member_that_can_run(card, n, d):
