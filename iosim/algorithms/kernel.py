@@ -34,7 +34,6 @@ class FormCosts(NamedTuple):
     bias: float | None = None
     dense_mask: float | None = None
     dropout: float | None = None
-    mask: float | None = None  # only in the tiles that a mask function cuts
 
 
 class ScoreCosts(NamedTuple):
