@@ -2,6 +2,7 @@
 
     python benchmarks/accuracy.py fit [NAME ...]   # some minutes; rewrites the shipped constants
     python benchmarks/accuracy.py test             # scores them on rows that no fit has seen
+    python benchmarks/accuracy.py forms            # the same for attention's forms, with HBM bytes
 
 Our measurements are in benchmarks/data. Other people's are read from ../shared, if they are there.
 Without them, the fits that rest on them are left as they are.
@@ -31,6 +32,7 @@ from iosim.studies.tune import tune
 DATA = Path(__file__).resolve().parent / "data"
 SHARED = DATA.parents[2] / "shared" / "measurements"
 FLEX, MASKS = DATA / "flex_h100.csv", {"mask": MaskFile(DATA.parent / "flex_masks.py")}
+FORMS, FORMS_TEST = DATA / "forms_h100.csv", DATA / "forms_test_h100.csv"
 FITTED = (
     DATA / "torch_h100_grid.csv",
     DATA / "flash_attn_h100.csv",
@@ -40,6 +42,7 @@ FITTED = (
     DATA / "torch_h100_more.csv",
     DATA / "own_h100.csv",
     DATA / "own_h100_rivals.csv",
+    FORMS,
 )
 PUBLIC = (SHARED / "other_gpus.csv", SHARED / "public_gpus.csv")
 OWN_TESTS = (DATA / "own_test_h100.csv", DATA / "own_test_h200.csv")
@@ -49,7 +52,9 @@ NEVER_FITTED = (DATA / "torch_test_h100.csv", DATA / "torch_h200.csv", *OWN_TEST
 
 def timed_rows(paths: Iterable[Path]) -> list[ShapeRow]:
     there = (path for path in paths if path not in PUBLIC or path.exists())
-    files = (read_rows(path, MASKS if path == FLEX else None) for path in there)
+    files = (
+        read_rows(path, MASKS if path in (FLEX, FORMS, FORMS_TEST) else None) for path in there
+    )
     return [row for file in files for row in file.rows if "time_us" in row.figures]
 
 
@@ -57,6 +62,12 @@ def in_range(error: float, ratios: tuple[float, float]) -> bool:
     """Whether a prediction with this error has the measured time within these ratios of it."""
     low, high = ratios
     return low <= 1 / (1 + error) <= high
+
+
+def error_cell(errors: Iterable[float]) -> str:
+    """The median and the 90th percentile, in percent."""
+    result = score(errors)
+    return f"{100 * result.median:.1f}/{100 * result.p90:.0f}" if result else ""
 
 
 def print_row(names: Sequence[str], errors: Iterable[float], *more: str) -> None:
@@ -150,15 +161,27 @@ def _print_tuning(title: str, rows: list[ScoredRow]) -> None:
         print(f"{len(shapes) - len(regrets)} |")
 
 
+def forms() -> None:
+    rows = validate(timed_rows([FORMS_TEST])).rows
+    groups: dict[str | None, list[ScoredRow]] = {}
+    for row in rows:
+        groups.setdefault(row.row.source.text("work"), []).append(row)
+    print("| Work | Rows | Time | In range | HBM bytes |\n|---|--:|--:|--:|--:|")
+    for work, own in (groups | {"all": rows}).items():
+        time, hbm = (error_cell(r.error(name) for r in own) for name in ("time_us", "hbm_bytes"))
+        inside = sum(row.in_range for row in own) / len(own)
+        print(f"| {work} | {len(own)} | {time} | {inside:.0%} | {hbm} |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("action", choices=("fit", "test"))
+    parser.add_argument("action", choices=("fit", "test", "forms"))
     parser.add_argument("names", nargs="*", help="kernels to refit; all if none is named")
     options = parser.parse_args()
     if options.action == "fit":
         fit(options.names)
     else:
-        test()
+        {"test": test, "forms": forms}[options.action]()
 
 
 if __name__ == "__main__":

@@ -9,18 +9,18 @@ Other people's rows are read from ../shared, and are passed over where they are 
 import argparse
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from accuracy import DATA, FLEX, OWN_TESTS, PUBLIC, in_range, timed_rows
+from accuracy import DATA, FLEX, OWN_TESTS, PUBLIC, error_cell, in_range, timed_rows
 
 from iosim.core.measurements import ShapeRow
 from iosim.formats.files import read_text, write_text
 from iosim.perf.constants import pass_of
 from iosim.perf.fit import fit_rows
 from iosim.perf.fitted import RANGES
-from iosim.perf.validate import score, validate
+from iosim.perf.validate import validate
 from iosim.render.terminal import percent
 
 TESTS = (*OWN_TESTS, DATA / "torch_test_h100.csv", DATA / "torch_h200.csv")
@@ -59,7 +59,7 @@ def table() -> None:
     lines = [HEADER, "|---|---|---|---|--:|--:|--:|--:|--:|"]
     for names, rows in sorted(groups.items()):
         passes = [
-            _errors(one.error for one in rows if _pass(one.row) == pass_)
+            error_cell(one.error for one in rows if _pass(one.row) == pass_)
             for pass_ in ("prefill", "decode", "backward")
         ]
         inside = sum(one.in_range for one in rows) / len(rows)
@@ -81,16 +81,13 @@ def left_out() -> None:
             percent(sum(in_range(error, ratios) for error in errors) / len(errors))
             for ratios in RANGES.values()
         )
-        print("|", " | ".join((card, str(len(errors)), _errors(errors), *inside)), "|", flush=True)
+        print(
+            "|", " | ".join((card, str(len(errors)), error_cell(errors), *inside)), "|", flush=True
+        )
 
 
 def _pass(row: ShapeRow) -> str:
     return pass_of(row.problem, row.problem.pass_)
-
-
-def _errors(errors: Iterable[float]) -> str:
-    result = score(errors)
-    return f"{100 * result.median:.1f}/{100 * result.p90:.0f}" if result else ""
 
 
 if __name__ == "__main__":

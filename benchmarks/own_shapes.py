@@ -122,7 +122,7 @@ def tune_schedules(rng: random.Random, gpu: Gpu) -> Iterator[Schedule]:
                 yield candidate.cost.schedule
 
 
-def _rivals(
+def rivals(
     rng: random.Random, tuning: Tuning, best: int, others: int, within: float
 ) -> list[Schedule]:
     """The `best` configurations, a draw of `others` that take under `within` times as long, and
@@ -138,21 +138,21 @@ def _rivals(
 def rival_schedules(rng: random.Random, gpu: Gpu) -> Iterator[Schedule]:
     for kind, shapes, best, others in RIVAL_PLAN:
         for _ in range(shapes):
-            yield from _rivals(rng, tune(_shape(rng, gpu, "tiled", kind), gpu), best, others, 1.2)
+            yield from rivals(rng, tune(_shape(rng, gpu, "tiled", kind), gpu), best, others, 1.2)
 
 
 def few_schedules(rng: random.Random, gpu: Gpu) -> Iterator[Schedule]:
     for _ in range(FEW_SHAPES):
         cached = _shape(rng, gpu, "tiled", "decode")
         problem = replace(cached, n=round(2 ** rng.uniform(1, 7)), causal=True)
-        yield from _rivals(rng, tune(problem, gpu), best=2, others=2, within=1.4)
+        yield from rivals(rng, tune(problem, gpu), best=2, others=2, within=1.4)
 
 
 def long_schedules(rng: random.Random, gpu: Gpu) -> Iterator[Schedule]:
     """Prefill that takes long enough for the main loop alone to rank the tiles."""
     for _ in range(LONG_SHAPES):
         tuning = tune(_shape(rng, gpu, "tiled", "prefill", least_us=60), gpu)
-        yield from _rivals(rng, tuning, best=3, others=3, within=1.08)
+        yield from rivals(rng, tuning, best=3, others=3, within=1.08)
 
 
 def default_schedules(

@@ -67,6 +67,10 @@ def table(rows: list[Row]) -> str:
         peer_us = min(float(row["cudnn_us"]), float(row["flash_attn_scaled_us"]))
         groups.setdefault(row["work"], []).append(peer_us / float(row["iosim_us"]))
     groups["all"] = [ratio for ratios in groups.values() for ratio in ratios]
+    return ratio_table(groups)
+
+
+def ratio_table(groups: dict[str, list[float]]) -> str:
     lines = ["| Work | Shapes | Geometric mean | Lowest | Highest |", "|---|---|---|---|---|"]
     for work, ratios in groups.items():
         figures = (statistics.geometric_mean(ratios), min(ratios), max(ratios))

@@ -37,8 +37,8 @@ KERNEL backward(const Shape shape, const Tensor<> k, const Tensor<> v, const Ten
   const Keys k_tile{shared_address(statistics + 2)}, v_tile{k_tile.end()};
   const Tile<TILE_Q, D> q_tiles{v_tile.end()}, do_tiles{q_tiles.end(2)};
   const Pooled ds_tile{do_tiles.end(2)};
-  const int own_row = 16 * warp(), first_key = work.tile * TILE_K + own_row;
-  const int column = work.slice * WIDTH, iters = work.iters;
+  const int own_row = 16 * warp(), column = work.slice * WIDTH, iters = work.iters;
+  auto first_key = [&] { return work.tile * TILE_K + own_row; };  // no register is left to keep it
 
   auto start_loading = [&](int index) {
     if (index < iters) {
@@ -72,7 +72,7 @@ KERNEL backward(const Shape shape, const Tensor<> k, const Tensor<> v, const Ten
 
     Fragment<TILE_Q> p[1], ds[1];
     multiply_transposed(p, RowsOf<Keys>{k_tile, own_row}, q_tiles.buffer(buffer));
-    recompute_probabilities(p[0], statistics[buffer][0], shape, work, iter, first_key);
+    recompute_probabilities(p[0], statistics[buffer][0], shape, work, iter, first_key());
     multiply_transposed(ds, RowsOf<Keys>{v_tile, own_row}, do_tiles.buffer(buffer));
     softmax_gradient(ds[0], p[0], statistics[buffer][1]);
 
@@ -96,6 +96,6 @@ KERNEL backward(const Shape shape, const Tensor<> k, const Tensor<> v, const Ten
 
   wait_for_copies<0>();  // a work tile with no iterations has not yet waited for K and V
   key_gradient[0].scale(shape.scale, shape.scale);
-  store(dk.keys(work, work.split), first_key, column, key_gradient[0]);
-  store(dv.keys(work, work.split), first_key, column, value_gradient[0]);
+  store(dk.keys(work, work.split), first_key(), column, key_gradient[0]);
+  store(dv.keys(work, work.split), first_key(), column, value_gradient[0]);
 }

@@ -4,12 +4,15 @@
 // The query heads that share a KV head are packed into the rows of one tile. That is still too
 // few rows to give each warp its own, so the warps share out the keys, and merge at the end.
 #include "fp8_cache.cuh"
+#include "kv_buffers.cuh"
 #include "softmax.cuh"
 
 constexpr int PACKED_ROWS = TILE_Q * HEADS_PER_TILE;
 constexpr int ROW_WARPS = (PACKED_ROWS + 15) / 16, ROWS = 16 * ROW_WARPS;
-constexpr int KEY_WARPS = THREADS / 32 / ROW_WARPS, KEYS = TILE_K / KEY_WARPS;  // for each warp
-constexpr int PITCH = D + 8;  // floats in a row of a warp's result: O, then its log-sum-exp
+// A latent O is too wide for one warp's registers. Two then compute the same scores.
+constexpr int COLUMN_WARPS = (D_V + 255) / 256, COLUMNS = D_V / COLUMN_WARPS;  // for each warp
+constexpr int KEY_WARPS = THREADS / 32 / ROW_WARPS / COLUMN_WARPS, KEYS = TILE_K / KEY_WARPS;
+constexpr int PITCH = D_V + 8;  // floats in a row of a warp's result: O, then its log-sum-exp
 
 DEVICE int head_of(int row) { return row % HEADS_PER_TILE; }
 DEVICE int query_of(const WorkTile& work, int row) {
@@ -18,39 +21,40 @@ DEVICE int query_of(const WorkTile& work, int row) {
 
 // Merges the warps' results as combine.cu merges those of blocks, two columns to a thread.
 DEVICE void merge_warps(const float* results, const WorkTile& work, const Output& out,
-                        const Tensor<4>& lse) {
-  for (int i = threadIdx.x; i < PACKED_ROWS * D / 2; i += THREADS) {
-    const int row = i / (D / 2), column = i % (D / 2) * 2;
+                        const LogSums& lse) {
+  for (int i = threadIdx.x; i < PACKED_ROWS * D_V / 2; i += THREADS) {
+    const int row = i / (D_V / 2), column = i % (D_V / 2) * 2;
     auto of_warp = [&](int w) { return results + (w * ROWS + row) * PITCH; };
     float largest = MINUS_INFINITY, sum = 0.f;
-    UNROLL for (int w = 0; w < KEY_WARPS; w++) largest = fmaxf(largest, of_warp(w)[D]);
+    UNROLL for (int w = 0; w < KEY_WARPS; w++) largest = fmaxf(largest, of_warp(w)[D_V]);
     float2 o = {};
     UNROLL for (int w = 0; w < KEY_WARPS; w++) {
-      const float weight = exp2_fast(of_warp(w)[D] - or_zero(largest));
+      const float weight = exp2_fast(of_warp(w)[D_V] - or_zero(largest));
       o = {o.x + weight * of_warp(w)[column], o.y + weight * of_warp(w)[column + 1]};
       sum += weight;
     }
     const float factor = sum > 0.f ? __fdividef(1.f, sum) : 0.f;
     const int query = query_of(work, row);
-    const auto outputs = out.queries(work, head_of(row), work.split);
-#if SPLIT
+    const auto outputs = out.results(work, head_of(row), work.split);
+#if SPLIT && PART_BYTES == 4
     outputs.store(query, column, float2{o.x * factor, o.y * factor});
 #else
     outputs.store(query, column, pack(o.x * factor, o.y * factor));
 #endif
-    const Matrix<4> log_sums = lse.statistics(work, head_of(row), work.split);
+    const Matrix<4> log_sums = lse.results(work, head_of(row), work.split);
     if (STORES_LSE && column == 0) log_sums.store(query, 0, or_zero(largest) + __log2f(sum));
   }
 }
 
-KERNEL decode(const Shape shape, const Tensor<> q, const Tensor<KV_BYTES> k,
-              const Tensor<KV_BYTES> v, const Output out, const Tensor<4> lse) {
+KERNEL decode(const Shape shape, const Tensor<> q, const KeyInput k, const ValueInput v,
+              const Output out, const LogSums lse) {
   const WorkTile work = find_work(shape, blockIdx.x);
   follow_previous_launch();
   const Tile<ROWS, D> q_tile{shared_address(shared_memory)};
-  const Tile<TILE_K, D, KV_BYTES> k_tiles{q_tile.end()}, v_tiles{k_tiles.end(STAGES)};
-  const int own_row = warp() % ROW_WARPS * 16, own_key = warp() / ROW_WARPS * KEYS;
-  const Matrix<KV_BYTES> keys = k.keys(work), values = v.keys(work);
+  KvBuffers buffers(shape, work, q_tile.end());
+  const int own_row = warp() % ROW_WARPS * 16, key_warp = warp() / ROW_WARPS % KEY_WARPS;
+  const int own_key = key_warp * KEYS;
+  const int own_column = COLUMN_WARPS > 1 ? warp() / ROW_WARPS / KEY_WARPS * COLUMNS : 0;
 
   for (int i = threadIdx.x; i < ROWS * D / 8; i += THREADS) {
     const int row = i / (D / 8), chunk = i % (D / 8), query = query_of(work, row);
@@ -58,17 +62,9 @@ KERNEL decode(const Shape shape, const Tensor<> q, const Tensor<KV_BYTES> k,
     const int elements = queries.clip(query, 8 * chunk, 8, LOADED);
     copy_async(q_tile.at(0, 0, row, chunk), queries.at(query, 8 * chunk), 2 * elements);
   }
-  auto start_loading = [&](int iter) {
-    if (iter < work.iters) {
-      const int first_key = find_iter(shape, work, iter).tile * TILE_K;
-      k_tiles.buffer(iter % STAGES).load_async(keys, first_key);
-      v_tiles.buffer(iter % STAGES).load_async(values, first_key);
-    }
-    commit_copies();
-  };
-  for (int iter = 0; iter < STAGES - 1; iter++) start_loading(iter);
+  for (int iter = 0; iter < STAGES - 1; iter++) buffers.start_loading(k, v, iter);
 
-  Fragment<D> o[1];
+  Fragment<COLUMNS> o[1];
   OnlineSoftmax softmax;
   const int upper = own_row + quad(), lower = upper + 8;
   const Rows rows = {{query_of(work, upper), query_of(work, lower)},
@@ -79,31 +75,30 @@ KERNEL decode(const Shape shape, const Tensor<> q, const Tensor<KV_BYTES> k,
   for (int iter = 0; iter < work.iters; iter++) {
     wait_for_copies<STAGES - 2>();
     __syncthreads();
-    start_loading(iter + STAGES - 1);
+    buffers.start_loading(k, v, iter + STAGES - 1);
 
     Fragment<KEYS> s[1];
     Operand<KEYS> p;
-    multiply_transposed(s, RowsOf<Tile<ROWS, D>>{q_tile, own_row}, k_tiles.buffer(iter % STAGES),
-                        own_key);
+    multiply_transposed(s, RowsOf<Tile<ROWS, D>>{q_tile, own_row}, buffers.keys(iter), own_key);
     const Iteration here = find_iter(shape, work, iter);
     change_scores(s[0], shape, work, here, rows, Pattern(shape, work, here, rows), own_key);
     softmax.absorb(s[0], shape.scale_log2);
     softmax.rescale(o[0]);
     round_to_operand(p, s[0]);
-    multiply_add<KEYS>(o, InRegisters<KEYS>{&p}, v_tiles.buffer(iter % STAGES), own_key);
+    multiply_add<KEYS>(o, InRegisters<KEYS>{&p}, buffers.values(iter), own_key, own_column);
   }
 
   // The tiles are done with, and their room takes each warp's result.
   wait_for_copies<0>();
   __syncthreads();
   float* results = reinterpret_cast<float*>(shared_memory);
-  float* own = results + (warp() / ROW_WARPS * ROWS + own_row + quad()) * PITCH;
+  float* own = results + (key_warp * ROWS + own_row + quad()) * PITCH;
   softmax.finish(o[0], SPLIT ? 1.f : shape.value_scale);
   o[0].each([&](float& value, int half, int column) {
-    own[8 * half * PITCH + (KV_BYTES == 1 ? unscrambled(column) : column)] = value;
+    own[8 * half * PITCH + own_column + (KV_BYTES == 1 ? unscrambled(column) : column)] = value;
   });
-  if (lane_in_quad() == 0)
-    UNROLL for (int half = 0; half < 2; half++) own[8 * half * PITCH + D] = softmax.largest[half];
+  if (lane_in_quad() == 0 && own_column == 0)
+    UNROLL for (int half = 0; half < 2; half++) own[8 * half * PITCH + D_V] = softmax.largest[half];
   __syncthreads();
   merge_warps(results, work, out, lse);
 }

@@ -6,7 +6,7 @@ DEVICE void sum_parts(const Shape& shape, const WorkTile& work, const Tensor<4>&
                       const Tensor<>& out) {
   const auto [row, column] = own_columns<4>(work);
   float4 sum = {};
-  _Pragma("unroll 4") for (int part = 0; part < shape.parts; part++) {
+  _Pragma("unroll 4") for (int part = 0; part < work.splits; part++) {
     const float4 x = parts.keys(work, part).load<float4>(row, column);
     sum = {sum.x + x.x, sum.y + x.y, sum.z + x.z, sum.w + x.w};
   }

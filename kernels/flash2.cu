@@ -3,48 +3,39 @@
 // Each warp owns some of the queries from start to end. Their scores, statistics and output stay
 // in its registers, so warps share nothing but the tiles of K and V. While they work on one pair
 // of tiles, the next pair is on its way into a second buffer.
+#include "kv_buffers.cuh"
 #include "softmax.cuh"
-#include "tile.cuh"
 
 constexpr int M = TILE_Q / (THREADS / 32) / 16;  // fragments of 16 queries for each warp
 // Late in a long row, most tiles raise no maximum. Asking costs more than it saves, except where
 // the registers are full: there the branch also keeps the compiler from spilling.
-constexpr bool SKIPS_RESCALING = M == 2 && D == 128;
+constexpr bool SKIPS_RESCALING = M == 2 && D_V == 128;
 
-KERNEL flash2(const Shape shape, const Tensor<> q, const Tensor<> k, const Tensor<> v,
-              const Output out, const Tensor<4> lse) {
+KERNEL flash2(const Shape shape, const Tensor<> q, const KeyInput k, const ValueInput v,
+              const Output out, const LogSums lse) {
   const WorkTile& work = find_shared_work(shape);
   follow_previous_launch();
   const Tile<TILE_Q, D> q_tile{shared_address(shared_memory)};
-  const Tile<TILE_K, D> k_tiles{q_tile.end()}, v_tiles{k_tiles.end(2)};
+  KvBuffers buffers(shape, work, q_tile.end());
   const int own_row = 16 * M * warp();
   auto first_query = [&](int fragment) { return work.tile * TILE_Q + own_row + 16 * fragment; };
 
-  auto start_loading = [&](int iter) {
-    if (iter < work.iters) {
-      const int first_key = find_iter(shape, work, iter).tile * TILE_K;
-      const Matrix<2> keys = k.keys(work), values = v.keys(work);
-      k_tiles.buffer(iter % 2).load_async(keys, first_key);
-      v_tiles.buffer(iter % 2).load_async(values, first_key);
-    }
-    commit_copies();
-  };
   q_tile.load_async(q.queries(work), work.tile * TILE_Q);
-  start_loading(0);
+  buffers.start_loading(k, v, 0);
 
-  Fragment<D> o[M];
+  Fragment<D_V> o[M];
   OnlineSoftmax softmax[M];
   UNROLL for (int i = 0; i < M; i++)
     o[i].clear(), softmax[i].start(shape, work, rows_from(first_query(i)));
 
   for (int iter = 0; iter < work.iters; iter++) {
-    if (WITHOUT_DOUBLE_BUFFERING && iter > 0) start_loading(iter);  // an ablation
+    if (WITHOUT_DOUBLE_BUFFERING && iter > 0) buffers.start_loading(k, v, iter);  // an ablation
     wait_for_copies<0>();
     __syncthreads();  // these tiles have arrived, and nobody still reads the ones before
-    if (!WITHOUT_DOUBLE_BUFFERING) start_loading(iter + 1);
+    if (!WITHOUT_DOUBLE_BUFFERING) buffers.start_loading(k, v, iter + 1);
 
     Fragment<TILE_K> s[M];
-    multiply_transposed(s, RowsOf<Tile<TILE_Q, D>>{q_tile, own_row}, k_tiles.buffer(iter % 2));
+    multiply_transposed(s, RowsOf<Tile<TILE_Q, D>>{q_tile, own_row}, buffers.keys(iter));
 
     const Iteration here = find_iter(shape, work, iter);
     UNROLL for (int i = 0; i < M; i++) {
@@ -58,7 +49,7 @@ KERNEL flash2(const Shape shape, const Tensor<> q, const Tensor<> k, const Tenso
       if (!SKIPS_RESCALING || softmax[i].raised_any()) softmax[i].rescale(o[i]);
       round_to_operand(p[i], s[i]);
     }
-    multiply_add<TILE_K>(o, InRegisters<TILE_K>{p}, v_tiles.buffer(iter % 2));
+    multiply_add<TILE_K>(o, InRegisters<TILE_K>{p}, buffers.values(iter));
   }
 
   wait_for_copies<0>();  // a work tile with no iterations has not yet waited for Q

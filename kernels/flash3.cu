@@ -10,7 +10,7 @@
 #if FP8
 #include "flash3_fp8.cuh"
 #else
-// Gathers the output of a work tile of at least one iteration. P V runs one iteration behind Q K^T.
+// P V runs one iteration behind Q K^T.
 DEVICE void attend(Consumer& me, Fragment<D_V>& o, OnlineSoftmax& softmax) {
   Storage& shared = me.shared;
   const float scale = me.shape.scale_log2;
@@ -18,6 +18,7 @@ DEVICE void attend(Consumer& me, Fragment<D_V>& o, OnlineSoftmax& softmax) {
   Operand<TILE_K> p;
   auto start_output = [&] {
     shared.v_ring.wait(me.item - 1);
+    if (PAGED) publish_shared();
     start_adding_gemm(o, p, sum_down(shared.v[(me.item - 1) % STAGES]));
   };
   auto wait_for_output = [&] {
@@ -54,33 +55,8 @@ DEVICE void attend(Consumer& me, Fragment<D_V>& o, OnlineSoftmax& softmax) {
 }
 #endif
 
-DEVICE void consume(Storage& shared, const Shape& shape, const Output& out, const Tensor<4>& lse,
-                    int index) {
-  u32 item = 0;
-  if (index == CONSUMERS - 1) pass_turn(index);
-  shared.queue.follow([&](const WorkTile& work, u32 round) {
-    Consumer me{shared, shape, work, index, round, item, work.iters};
-    Fragment<D_V> o;
-    OnlineSoftmax softmax;
-    o.clear();
-    softmax.start(shape, work, me.rows());
-    shared.q_ring.wait(round);
-    if (me.remaining > 0) attend(me, o, softmax);
-    else shared.q_ring.release(round);
-    me.store_result(o, softmax, out, lse);
-  });
-  if (index == 0) wait_for_turn(index);  // takes the token back
-}
-
 KERNEL flash3(const __grid_constant__ Shape shape, const __grid_constant__ Input q,
-              const __grid_constant__ Input k, const __grid_constant__ ValueInput v,
-              const Output out, const Tensor<4> lse) {
-  Storage& shared = shared_as<Storage>();
-  shared.init();
-  take_roles<CONSUMERS == 3 ? 32 : 24>(
-      [&](int job) {
-        if (job == 0 && elected()) load_queries_and_keys(shared, shape, q, k);
-        if (job == 1) load_values(shared, shape, v);
-      },
-      [&](int index) { consume(shared, shape, out, lse, index); });
+              const __grid_constant__ KeyInput k, const __grid_constant__ ValueInput v,
+              const Output out, const LogSums lse) {
+  run_block(shape, q, k, v, out, lse);
 }

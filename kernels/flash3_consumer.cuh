@@ -17,13 +17,16 @@ struct Consumer {
   Storage& shared;
   const Shape& shape;
   const WorkTile& work;
-  int index;      // it has the tile's rows from 64 * index on
+  int index;      // among the consumers
   u32 round;      // work tiles so far
   u32& item;      // iterations so far, over all work tiles
   int remaining;  // iterations of this work tile
 
+  DEVICE int first_row() const { return index / COLUMN_GROUPS * 64; }
+  DEVICE int first_column() const { return index % COLUMN_GROUPS * OWN_COLUMNS; }
+
   // Of this lane's upper or lower row.
-  DEVICE int row(int half) const { return 64 * index + 16 * warp_in_group() + quad() + 8 * half; }
+  DEVICE int row(int half) const { return first_row() + 16 * warp_in_group() + quad() + 8 * half; }
   DEVICE int head(int half) const { return HEADS_PER_TILE > 1 ? row(half) / TILE_Q : 0; }
   DEVICE int query(int half) const {
     if (head(half) >= HEADS_PER_TILE) return work.n;
@@ -35,25 +38,56 @@ struct Consumer {
 
   DEVICE Scores start_scores(Fragment<TILE_K>& s) const {
     const Iteration here = shared.iter[item % STAGES];
-    const auto queries = sum_along(shared.q[round % Q_STAGES], 64 * index);
+    const auto queries = sum_along(shared.q[round % Q_STAGES], first_row());
+    if (PAGED) publish_shared();  // the tensor cores are to read what threads, not TMA, copied
     start_gemm<D * BYTES / 32>(s, queries, sum_along(shared.k[item % STAGES]));
     return {here, Pattern(shape, work, here, rows())};
   }
 
   // Once the scores are in, K's slot is free, and after the work tile's last iteration so is Q's.
   DEVICE void accept_scores(Fragment<TILE_K>& s, const Scores& started) {
-    shared.k_ring.release(item);
+    if (!LATENT) shared.k_ring.release(item);
     if (--remaining == 0) shared.q_ring.release(round);
     change_scores(s, shape, work, started.here, rows(), started.pattern);
   }
 
-  DEVICE void store_result(Fragment<D_V>& o, OnlineSoftmax& softmax, const Output& out,
-                           const Tensor<4>& lse) const {
+  DEVICE void store_result(Fragment<OWN_COLUMNS>& o, OnlineSoftmax& softmax, const Output& out,
+                           const LogSums& lse) const {
     softmax.finish(o, SPLIT ? 1.f : shape.value_scale);
     UNROLL for (int half = 0; half < 2; half++) {
-      store_row(out.queries(work, head(half), work.split), query(half), 0, o, half);
-      if (STORES_LSE && lane_in_quad() == 0)
-        lse.statistics(work, head(half), work.split).store(query(half), 0, softmax.largest[half]);
+      store_row(out.results(work, head(half), work.split), query(half), first_column(), o, half);
+      if (STORES_LSE && lane_in_quad() == 0 && first_column() == 0)
+        lse.results(work, head(half), work.split).store(query(half), 0, softmax.largest[half]);
     }
   }
 };
+
+// The kernel's main loop. It gathers the output of a work tile of at least one iteration.
+DEVICE void attend(Consumer& me, Fragment<OWN_COLUMNS>& o, OnlineSoftmax& softmax);
+
+DEVICE void consume(Storage& shared, const Shape& shape, const Output& out, const LogSums& lse,
+                    int index) {
+  u32 item = 0;
+  if (index == CONSUMERS - 1) pass_turn(index);
+  shared.queue.follow([&](const WorkTile& work, u32 round) {
+    Consumer me{shared, shape, work, index, round, item, work.iters};
+    Fragment<OWN_COLUMNS> o;
+    OnlineSoftmax softmax;
+    o.clear();
+    softmax.start(shape, work, me.rows());
+    shared.q_ring.wait(round);
+    if (me.remaining > 0) attend(me, o, softmax);
+    else shared.q_ring.release(round);
+    me.store_result(o, softmax, out, lse);
+  });
+  if (index == 0) wait_for_turn(index);  // takes the token back
+}
+
+DEVICE void run_block(const Shape& shape, const Input& q, const KeyInput& k, const ValueInput& v,
+                      const Output& out, const LogSums& lse) {
+  Storage& shared = shared_as<Storage>();
+  shared.init();
+  take_roles<PAGED ? 56 : CONSUMERS == 3 ? 32 : 24>(
+      [&](int job) { produce(shared, shape, q, k, v, job); },
+      [&](int index) { consume(shared, shape, out, lse, index); });
+}

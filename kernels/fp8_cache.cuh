@@ -50,11 +50,11 @@ DEVICE void multiply_transposed(Fragment<N> (&s)[1], const RowsOf<Tile<ROWS, D>>
 // o += p * v. Of every 16 columns, o gets the even ones first and then the odd ones.
 template <int DEPTH, int KEYS>
 DEVICE void multiply_add(Fragment<D> (&o)[1], const InRegisters<DEPTH>& p,
-                         const Tile<KEYS, D, 1>& v, int first_key) {
+                         const Tile<KEYS, D, 1>& v, int first_key, int first_column) {
   UNROLL for (int k = 0; k < DEPTH / 16; k++)
     UNROLL for (int chunk = 0; chunk < D / 16; chunk += 2) {
       u32 b[4];
-      v.template read_down<true>(b, first_key + 16 * k, chunk);
+      v.template read_down<true>(b, first_key + 16 * k, first_column / 16 + chunk);
       UNROLL for (int i = 0; i < 2; i++) {
         const u32 low = b[2 * i], high = b[2 * i + 1];
         mma(o[0].x[2 * (chunk + i)], p.operands->x[k], widen<0, 2>(low), widen<0, 2>(high));

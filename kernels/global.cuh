@@ -23,6 +23,11 @@ struct Matrix {
     return data + row * row_bytes + i64(column) * BYTES;
   }
 
+  // The part of it whose corner is (row, column).
+  DEVICE Matrix from(int row, int column) const {
+    return {at(row, column), row_bytes, rows - row, columns - column, tally};
+  }
+
   // How many of `wanted` elements from (row, column) on exist. They are counted as moved.
   DEVICE int clip(int row, int column, int wanted, Direction direction) const {
     const int elements = row < rows ? max(0, min(wanted, columns - column)) : 0;
@@ -53,7 +58,7 @@ struct Matrix {
 };
 
 // A kernel's tensor argument, with strides in bytes. Sequences of unequal lengths are packed
-// along the rows, and have a batch stride of 0.
+// along the rows, and have a batch stride of 0. In a paged cache, that stride is a page's.
 template <int BYTES = 2, int COLUMNS = HEAD_DIM>
 struct Tensor {
   char* data;
@@ -67,11 +72,17 @@ struct Tensor {
   }
 
   // `head` counts from the work tile's first.
-  DEVICE Matrix<BYTES> queries(const WorkTile& work, int head = 0, int part = 0) const {
-    return matrix(work, work.head + head, work.first_query, work.n, COLUMNS, part);
+  DEVICE Matrix<BYTES> queries(const WorkTile& work, int head = 0) const {
+    return matrix(work, work.head + head, work.first_query, work.n, COLUMNS);
   }
-  DEVICE Matrix<BYTES> statistics(const WorkTile& work, int head = 0, int part = 0) const {
-    return matrix(work, work.head + head, work.first_query, work.n, 1, part);
+  DEVICE Matrix<BYTES> statistics(const WorkTile& work, int head = 0) const {
+    return matrix(work, work.head + head, work.first_query, work.n, 1);
+  }
+  // The rows of O or of the log-sum-exp. PARTIAL ones are those of split number `part`.
+  template <bool PARTIAL = SPLIT>
+  DEVICE Matrix<BYTES> results(const WorkTile& work, int head, int part) const {
+    const int first_row = PARTIAL ? work.first_partial : work.first_query;
+    return matrix(work, work.head + head, first_row, work.n, COLUMNS, part);
   }
   DEVICE Matrix<BYTES> scores(const WorkTile& work, int head = 0) const {
     return matrix(work, work.head + head, work.first_query, work.n, work.n_kv);
@@ -81,6 +92,7 @@ struct Tensor {
   }
 };
 
-// Where a tiled forward pass leaves its result: O, or with SPLIT keys an fp32 part of it. The
-// log-sum-exp is stored if STORES_LSE is set.
-using Output = Tensor<SPLIT ? 4 : 2, VALUE_DIM>;
+// Where a tiled forward pass leaves its result: O, or with SPLIT keys a part of it, whose numbers
+// are PART_BYTES wide. The log-sum-exp is stored if STORES_LSE is set.
+using Output = Tensor<SPLIT ? PART_BYTES : 2, VALUE_DIM>;
+using LogSums = Tensor<4, 1>;

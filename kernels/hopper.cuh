@@ -61,8 +61,17 @@ struct Barrier {
                  "@one mbarrier.arrive.shared::cta.b64 _, [%0]; }"
                  ::"r"(shared_address(this)) : "memory");
   }
+  // Arrives once this thread's copy_async calls so far have ended.
+  DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];"
+                 ::"r"(shared_address(this)) : "memory");
+  }
   DEVICE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+                 ::"r"(shared_address(this)), "r"(bytes) : "memory");
+  }
+  DEVICE void expect(int bytes) {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;"
                  ::"r"(shared_address(this)), "r"(bytes) : "memory");
   }
   // Waits for the end of phase number `phase`. Phase -1 has always ended.
@@ -103,11 +112,16 @@ struct Ring {
 template <int ROWS, int ROW_BYTES>
 struct alignas(1024) Panels {
   static constexpr int COUNT = (ROW_BYTES + 127) / 128, PANEL_BYTES = ROWS * 128;
+  static constexpr int CHUNKS = 8 * COUNT;
   char bytes[COUNT * PANEL_BYTES];
 
   DEVICE u32 at(int row, int byte) const {
     const int chunk = byte % 128 / 16 ^ row % 8;
     return shared_address(bytes) + byte / 128 * PANEL_BYTES + row * 128 + chunk * 16 + byte % 16;
+  }
+  // As a Tile's, for a `chunk` that starts a panel.
+  DEVICE u32 at(int row, int chunk, u32 lane_row, u32 lane_chunk) const {
+    return at(row, 16 * chunk) + lane_row * 128 + (lane_chunk ^ lane_row % 8) * 16;
   }
 };
 
@@ -132,6 +146,13 @@ struct MappedTensor {
       count(tally, direction, max(0, min(box_rows, rows - row)) * width);
     }
 
+    DEVICE void load_box(u32 to, Barrier& full, int row, int column) const {
+      asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                   "[%0], [%1, {%2, %3, %4, %5}], [%6];"
+                   ::"r"(to), "l"(map), "r"(column), "r"(row), "r"(head), "r"(sequence),
+                     "r"(shared_address(&full)) : "memory");
+    }
+
     // One thread starts the whole copy, and arrives at `full`, which also waits for the bytes. The
     // map's box may hold several HEADS, whose rows then follow one another.
     template <int HEADS = 1, int ROWS, int ROW_BYTES>
@@ -139,11 +160,16 @@ struct MappedTensor {
       full.arrive_expecting(ROWS / HEADS * HEADS * 128 * to.COUNT);
       UNROLL for (int panel = 0; panel < to.COUNT; panel++, column += 128 / BYTES) {
         for (int i = 0; i < HEADS; i++) count_box(LOADED, row, column, ROWS / HEADS);
-        asm volatile(
-            "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
-            "[%0], [%1, {%2, %3, %4, %5}], [%6];"
-            ::"r"(shared_address(to.bytes) + panel * to.PANEL_BYTES), "l"(map), "r"(column),
-              "r"(row), "r"(head), "r"(sequence), "r"(shared_address(&full)) : "memory");
+        load_box(shared_address(to.bytes) + panel * to.PANEL_BYTES, full, row, column);
+      }
+    }
+
+    // The same for BOX rows of the tile, from `first` on. The caller tells `full` what to expect.
+    template <int BOX, class P>
+    DEVICE void load_rows(P& to, int first, Barrier& full, int row) const {
+      UNROLL for (int panel = 0, column = 0; panel < P::COUNT; panel++, column += 128 / BYTES) {
+        count_box(LOADED, row, column, BOX);
+        load_box(to.at(0, 128 * panel) + first * 128, full, row, column);
       }
     }
 
@@ -177,6 +203,9 @@ struct MappedTensor {
   }
   DEVICE View keys(const WorkTile& work) const {
     return view(work, work.kv_head, work.n_kv, COLUMNS);
+  }
+  DEVICE View page(const WorkTile& work, int number) const {
+    return {&map, work.kv_head, number, PAGE_SIZE, COLUMNS, tally};
   }
 };
 

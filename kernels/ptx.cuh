@@ -3,8 +3,11 @@
 // Every kernel is compiled for one configuration, which iosim/gpu/sources.py takes from its stage:
 //   BF16            16-bit numbers are bfloat16, not half
 //   FP8, KV_BYTES   Q, K and V are all 8 bits wide; bytes in an element of K and V
-//   HEAD_DIM, D     d itself, and d padded: to a multiple of 16 for wgmma, else to 64, 128 or 256
+//   HEAD_DIM, D     d itself, and d padded: to a multiple of 16 for wgmma, else to one of 64
 //   VALUE_DIM, D_V  the same for V and O
+//   LATENT          V is the first columns of K
+//   PAGE_SIZE       tokens in a page of K and V, or 0
+//   PAGES_PER_TILE, PAGE_BOX   the most that a tile can touch; the rows that always share one
 //   TILE_Q, TILE_K  queries and keys in a tile of the score matrix
 //   THREADS, MIN_BLOCKS, STAGES   a block's threads, blocks an SM must hold, pipeline stages
 //   WITHOUT_...     takes one technique out, to measure what it is worth

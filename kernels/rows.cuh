@@ -1,14 +1,14 @@
-// For kernels that make one pass over arrays shaped like Q, a few columns to a thread.
+// For kernels that make one pass over arrays shaped like O, a few columns to a thread.
 #pragma once
 #include "fragment.cuh"
 
 struct Position { int row, column; };
 
 template <int WIDTH>
-DEVICE Position own_columns(const WorkTile& work) {
-  constexpr int THREADS_PER_ROW = D / WIDTH;
-  return {int(work.tile * OUTER_TILE + threadIdx.x / THREADS_PER_ROW),
-          int(threadIdx.x % THREADS_PER_ROW * WIDTH)};
+DEVICE Position own_columns(const WorkTile& work, u32 thread = threadIdx.x) {
+  constexpr int THREADS_PER_ROW = D_V / WIDTH;
+  return {int(work.tile * OUTER_TILE + thread / THREADS_PER_ROW),
+          int(thread % THREADS_PER_ROW * WIDTH)};
 }
 
 // Clears eight floats for a thread whose position is (row, column). They are two runs of four,

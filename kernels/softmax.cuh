@@ -94,8 +94,8 @@ struct OnlineSoftmax {
 template <int N>
 DEVICE void store_result(Fragment<N>& o, OnlineSoftmax& softmax, const Shape& shape,
                          const WorkTile& work, int first_query, const Output& out,
-                         const Tensor<4>& lse) {
+                         const LogSums& lse) {
   softmax.finish(o, SPLIT ? 1.f : shape.value_scale);
-  store(out.queries(work, 0, work.split), first_query, 0, o);
-  if (STORES_LSE) softmax.store_log_sum_exp(lse.statistics(work, 0, work.split), first_query);
+  store(out.results(work, 0, work.split), first_query, 0, o);
+  if (STORES_LSE) softmax.store_log_sum_exp(lse.results(work, 0, work.split), first_query);
 }

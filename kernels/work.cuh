@@ -11,12 +11,17 @@
 #pragma once
 #include "ptx.cuh"
 
-struct Sequence { int first_query, n, first_key, n_kv; };
+// If lengths differ, the host lists one head's work tiles, with where each sequence lies in the
+// packed rows. Partial results have rows only for the sequences that this launch serves.
+struct Listed {
+  int sequence, tile, split;
+  int splits;  // of its tile, or in a launch that combines them, how many there were
+  int first_query, n, first_key, n_kv, first_partial;
+};
 
 // A kernel's first argument. iosim/gpu/arguments.py fills it in.
 struct Shape {
-  const Sequence* sequences;  // if lengths differ: where each lies in the packed rows
-  const int2* tile_order;     // ... and the (sequence, tile) of each of a head's outer tiles
+  const Listed* listed;       // in starting order
   const int* list_starts;     // with a sparse mask: where each outer tile's entries start in `list`
   const int2* list;           // an inner tile, and its pattern's number or -1 if it is kept whole
   const void* mask;           // a block mask row by row, or a function's patterns
@@ -24,7 +29,7 @@ struct Shape {
   int n, n_kv, heads, group;  // group: query heads for each KV head
   int causal, window, top_left;  // window: 0 for none
   int units, heads_per_group; // heads over the whole batch, and how many of them take turns
-  int outer_tiles, last_tile_first, splits, work_tiles;
+  int outer_tiles, last_tile_first, splits, work_tiles;  // a listed split counts as an outer tile
   int heads_per_split;        // under a key tile, splits share out the heads before the loop
   int parts;                  // partial results to combine
   int counter;                // which one persistent blocks draw their work tiles from
@@ -32,11 +37,13 @@ struct Shape {
   float value_scale;          // what V's stored numbers must be multiplied by
   float softcap;
   const float* sinks;         // a logit for each head
+  const int* pages;           // the page table: see pages.cuh
+  i64 sequence_pages;         // its stride
+  u64* pages_tally;
 };
 
-struct WorkTile {
-  int sequence, head, kv_head, tile, split, slice;
-  int first_query, n, first_key, n_kv;
+struct WorkTile : Listed {
+  int head, kv_head, slice;
   int left, right;   // query i sees the keys from i + left to i + right
   int first, tiles;  // its inner tiles, or its entries of the list
   int iters;         // one for each of those, and under a key tile for each head
@@ -75,7 +82,7 @@ DEVICE void find_iters(const Shape& shape, WorkTile& work) {
   int heads = HEADS_IN_TURN;
   if (SPLIT) {
     if (HEADS_IN_TURN > 1) heads = shape.heads_per_split;
-    const u32 shares = HEADS_IN_TURN / heads, cuts = shape.splits / shares;
+    const u32 shares = HEADS_IN_TURN / heads, cuts = work.splits / shares;
     work.head += work.split % shares * heads;
     // count * i / cuts, in a form that cannot overflow.
     auto cut = [&](u32 i) { return u32(count) / cuts * i + u32(count) % cuts * i / cuts; };
@@ -94,7 +101,7 @@ DEVICE void find_work(const Shape& shape, u32 index, WorkTile& work) {
     return digit;
   };
   work.slice = take(SLICES);
-  work.split = SPLIT ? take(shape.splits) : 0;
+  const int split = SPLIT ? take(shape.splits) : 0;
   const u32 group = index / (shape.heads_per_group * shape.outer_tiles);
   const int first_unit = group * shape.heads_per_group;
   index -= first_unit * shape.outer_tiles;
@@ -103,19 +110,12 @@ DEVICE void find_work(const Shape& shape, u32 index, WorkTile& work) {
   work.head = unit % units_per_sequence * HEADS_PER_TILE;
   work.kv_head = u32(work.head) / shape.group;
 
-  Sequence sequence = {0, shape.n, 0, shape.n_kv};
-  work.sequence = unit / units_per_sequence;
-  work.tile = shape.last_tile_first ? shape.outer_tiles - 1 - index : index;
-  if (shape.sequences) {
-    const int2 entry = shape.tile_order[index];
-    work.sequence = entry.x;
-    work.tile = entry.y;
-    sequence = shape.sequences[entry.x];
-  }
-  work.first_query = sequence.first_query;
-  work.n = sequence.n;
-  work.first_key = sequence.first_key;
-  work.n_kv = sequence.n_kv;
+  const int sequence = unit / units_per_sequence, splits = SPLIT ? shape.splits : shape.parts;
+  const int tile = shape.last_tile_first ? shape.outer_tiles - 1 - index : index;
+  Listed& own = work;
+  if (shape.listed) own = shape.listed[index];
+  else own = {sequence, tile, 0, splits, 0, shape.n, 0, shape.n_kv, 0};
+  work.split = SPLIT ? work.split + split : 0;
   work.right = shape.causal ? diagonal(shape, work) : work.n_kv - 1;
   work.left = shape.window ? max(work.right - shape.window + 1, 1 - work.n) : 1 - work.n;
   asm volatile("" ::: "memory");  // a work tile in shared memory need not stay in registers

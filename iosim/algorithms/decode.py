@@ -35,30 +35,36 @@ def _warps(problem: Problem, tiles: Tiles) -> tuple[int, int]:
     return row_warps, max(1, min(4 // row_warps, tiles.tile_k // 16))
 
 
+def _column_warps(problem: Problem) -> int:
+    """Each computes all the scores of its rows and keys."""
+    return min(4, layout.column_groups(problem))
+
+
 def _registers(problem: Problem, tiles: Tiles) -> int:
     return (kernel_depth(problem) + tiles.tile_k // _warps(problem, tiles)[1]) // 2 + 60
 
 
 def _block(problem: Problem, gpu: Gpu, tiles: Tiles) -> Block:
     row_warps, key_warps = _warps(problem, tiles)
-    threads = row_warps * key_warps * WARP
-    threads *= min(4, ceil_div(problem.d_v, MAX_KERNEL_DEPTH))  # warps share out a wider O
+    threads = row_warps * key_warps * _column_warps(problem) * WARP
     registers = layout.register_budget(_registers(problem, tiles) + 40, threads)
     return Block(threads, shared_bytes(problem, gpu, tiles), registers, "mma", PIPELINE_STAGES)
 
 
 def stages(problem: Problem, gpu: Gpu, tiles: Tiles) -> tuple[Stage, ...]:
     row_warps, key_warps = _warps(problem, tiles)
-    rows, width, both = 16 * row_warps, depths(problem)[0], sum(depths(problem))
+    rows, repeats = 16 * row_warps, _column_warps(problem)
+    width = repeats * depths(problem)[0]
+    both = width + depths(problem)[1]
     query_reads = key_warps * rows * width * problem.element_bytes
     key_reads = row_warps * tiles.tile_k * both * problem.kv_element_bytes
     scores = rows * tiles.tile_k
-    work = IterationWork(2 * scores * both, scores, query_reads + key_reads)
+    work = IterationWork(2 * scores * both, repeats * scores, query_reads + key_reads)
     block, heads = _block(problem, gpu, tiles), packed_heads(problem)
     found = flash2.query_outer_stages(
         "decode", problem, gpu, tiles, block, work, heads_per_tile=heads
     )
-    return layout.chained(found, gpu)
+    return flash2.launched(found, problem, gpu)
 
 
 def textbook(problem: Problem, tiles: Tiles) -> tuple[Stage, ...]:
@@ -89,4 +95,5 @@ def shared_bytes(problem: Problem, gpu: Gpu, tiles: Tiles) -> int:
     return max(rows * width * problem.element_bytes + buffers, merging)
 
 
-METHOD = Method(stages, textbook, sizes, objection, shared_bytes, forms=flash2.FORMS)
+FORMS = (*flash2.FORMS, "latent")
+METHOD = Method(stages, textbook, sizes, objection, shared_bytes, forms=FORMS, balances=True)

@@ -23,7 +23,14 @@ if TYPE_CHECKING:
 def stages(problem: Problem, gpu: Gpu, tiles: Tiles) -> tuple[Stage, ...]:
     block = _block(problem, gpu, tiles)
     work = iteration_work(problem, tiles, depths(problem), block.threads // WARP)
-    return layout.chained(query_outer_stages("flash2", problem, gpu, tiles, block, work), gpu)
+    found = query_outer_stages("flash2", problem, gpu, tiles, block, work)
+    return launched(found, problem, gpu)
+
+
+def launched(found: tuple[Stage, ...], problem: Problem, gpu: Gpu) -> tuple[Stage, ...]:
+    """What our own kernels add to `query_outer_stages`."""
+    main, *combine = layout.balanced(found, problem)
+    return layout.chained((main, *(rows.in_groups(s, problem, gpu) for s in combine)), gpu)
 
 
 def iteration_work(
@@ -129,5 +136,5 @@ def shared_bytes(problem: Problem, gpu: Gpu, tiles: Tiles) -> int:
     return query_bytes + 2 * tiles.tile_k * kv_depth(problem) * problem.kv_element_bytes
 
 
-FORMS = ("top_left", "mask", "softcap", "alibi", "sinks")  # which kernels/scores.cuh brings
-METHOD = Method(stages, textbook, sizes, objection, shared_bytes, forms=FORMS)
+FORMS = ("d_v", "page_size", "top_left", "mask", "softcap", "alibi", "sinks")
+METHOD = Method(stages, textbook, sizes, objection, shared_bytes, forms=FORMS, balances=True)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from iosim.algorithms import flash2, layout
-from iosim.algorithms.layout import MAX_KERNEL_DEPTH, wgmma_depths
+from iosim.algorithms.layout import MAX_KERNEL_DEPTH, column_groups, wgmma_depths
 from iosim.algorithms.method import Method, grid, not_one_of, too_many_registers
 from iosim.algorithms.tensors import load, store, tensors
 from iosim.core.masks import ceil_div
@@ -27,7 +27,9 @@ BARRIER_BYTES = 1024
 _TILE_K = (128, 80, 64, 96, 176, 192)
 _ASCENDING_TILE_K = tuple(sorted(_TILE_K))
 _FEW_QUERIES = 64
+_SWIZZLE_ROWS = 8  # TMA takes pages of a multiple of these
 _CONSUMER_REGISTERS = {64: 255, 128: 240, 192: 160}  # by tile_q
+_REGISTERS_BESIDE_GATHERING = {64: 255, 128: 216, 192: 152}  # a producer of pages keeps more
 
 
 def row_bytes(problem: Problem) -> tuple[int, int]:
@@ -36,10 +38,9 @@ def row_bytes(problem: Problem) -> tuple[int, int]:
     return -(-key // columns) * PANEL_BYTES, -(-value // columns) * PANEL_BYTES
 
 
-def _column_groups(problem: Problem) -> int:
-    """A thread has registers for 256 columns of O. Under a wider latent V, two consumers hold half
-    of the same 64 rows each, and take turns at the scores."""
-    return ceil_div(problem.d_v, MAX_KERNEL_DEPTH)
+def _handover_bytes(problem: Problem, tiles: Tiles) -> int:
+    """Under a wide latent V, one consumer gives the other P, and four figures from each thread."""
+    return 64 * tiles.tile_k * 2 + WARPGROUP * 16 if column_groups(problem) > 1 else 0
 
 
 def _packed(problem: Problem, tiles: Tiles) -> tuple[Tiles, int]:
@@ -59,11 +60,16 @@ def _packed(problem: Problem, tiles: Tiles) -> tuple[Tiles, int]:
 def stages(problem: Problem, gpu: Gpu, tiles: Tiles) -> tuple[Stage, ...]:
     t = tensors(problem)
     widths, consumers = wgmma_depths(problem), max(1, tiles.tile_q // 64)
-    threads = (consumers * _column_groups(problem) + 1) * WARPGROUP
+    threads = (consumers * column_groups(problem) + 1) * WARPGROUP
     registers = min(255, 65536 // threads // 8 * 8)  # at launch: the producer then gives some up
     room = shared_bytes(problem, gpu, tiles)
-    block = Block(threads, room, registers, "wgmma", _pipeline_stages(problem), overlapped=True)
+    how = not problem.latent, layout.page_box(problem, tiles.tile_k) % _SWIZZLE_ROWS > 0
+    block = Block(threads, room, registers, "wgmma", _pipeline_stages(problem), *how)
     work = flash2.iteration_work(problem, tiles, widths, consumers)
+    if handed := _handover_bytes(problem, tiles):
+        work = work._replace(
+            shared_read_bytes=work.shared_read_bytes + handed, shared_write_bytes=handed
+        )
     values = t.v_transposed if problem.dtype == "fp8" else t.v
     tiles, heads = _packed(problem, tiles)
     main, *combine = flash2.query_outer_stages(
@@ -77,9 +83,9 @@ def stages(problem: Problem, gpu: Gpu, tiles: Tiles) -> tuple[Stage, ...]:
         heads_per_tile=heads,
         blocks="persistent",
     )
-    found = layout.in_full_groups(main, problem, gpu), *combine
+    found = flash2.launched((layout.in_full_groups(main, problem, gpu), *combine), problem, gpu)
     if values == t.v:
-        return layout.chained(found, gpu)
+        return found
     # The tensor cores transpose 16-bit operands as they read them, but not 8-bit ones.
     transpose = Stage(
         "transpose V",
@@ -111,7 +117,7 @@ def hopper_objection(problem: Problem, gpu: Gpu) -> str | None:
         return "flash3 takes Q, K and V all in fp16, bf16 or fp8"
     is_too_wide = max(problem.d, problem.d_v) > MAX_KERNEL_DEPTH
     if problem.latent and problem.pass_ == "forward" and problem.dtype != "fp8":
-        is_too_wide = _column_groups(problem) > 2
+        is_too_wide = column_groups(problem) > 2
     return f"flash3 takes d up to {MAX_KERNEL_DEPTH}" if is_too_wide else None
 
 
@@ -119,16 +125,17 @@ def objection(problem: Problem, gpu: Gpu, tiles: Tiles) -> str | None:
     tile_k_sizes = (128,) if problem.dtype == "fp8" else _ASCENDING_TILE_K
     # A thread holds its share of O and of two tiles of scores, one of them rounded. The fp8 loop
     # has one tile at a time in flight, and less to keep track of.
-    groups = _column_groups(problem)
+    groups = column_groups(problem)
     registers = (
         wgmma_depths(problem)[1] // groups // 2 + tiles.tile_k * (4 + problem.element_bytes) // 8
     )
     registers += 16 if problem.dtype == "fp8" else 30
+    allowed = _REGISTERS_BESIDE_GATHERING if problem.page_size else _CONSUMER_REGISTERS
     return (
         hopper_objection(problem, gpu)
         or not_one_of("tile_q", tiles.tile_q, tuple(_CONSUMER_REGISTERS) if groups == 1 else (64,))
         or not_one_of("tile_k", tiles.tile_k, tile_k_sizes)
-        or too_many_registers(registers, _CONSUMER_REGISTERS[tiles.tile_q * groups])
+        or too_many_registers(registers, allowed[tiles.tile_q * groups])
     )
 
 
@@ -142,8 +149,9 @@ def shared_bytes(problem: Problem, gpu: Gpu, tiles: Tiles) -> int:
     key_bytes, value_bytes = row_bytes(problem)
     stage_bytes = tiles.tile_k * (key_bytes if problem.latent else key_bytes + value_bytes)
     least = tiles.tile_q * key_bytes + _pipeline_stages(problem) * stage_bytes + BARRIER_BYTES
+    least += _handover_bytes(problem, tiles)
     more = least + tiles.tile_q * key_bytes
     return more if more <= gpu.shared_bytes_per_block else least
 
 
-METHOD = Method(stages, textbook, sizes, objection, shared_bytes, forms=(*flash2.FORMS, "d_v"))
+METHOD = Method(stages, textbook, sizes, objection, shared_bytes, forms=flash2.FORMS, balances=True)

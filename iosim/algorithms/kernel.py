@@ -34,6 +34,7 @@ class FormCosts(NamedTuple):
     bias: float | None = None
     dense_mask: float | None = None
     dropout: float | None = None
+    mask: float | None = None  # only in the tiles that a mask function cuts
 
 
 class ScoreCosts(NamedTuple):

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from functools import cache
+from math import gcd
 from typing import TYPE_CHECKING
 
 from iosim.algorithms.method import MAX_REGISTERS
 from iosim.core.masks import ceil_div
-from iosim.core.problem import Problem
+from iosim.core.problem import MAX_SIZE, Problem
 from iosim.core.schedule import Block, Stage
 
 if TYPE_CHECKING:
     from iosim.hardware.datasheet import Gpu
 
 WARP = 32
-MAX_KERNEL_DEPTH = 256  # a wider head is counted and predicted, but has no kernel
+MAX_KERNEL_DEPTH = 256  # the columns of O for which a thread has registers
 MAX_BLOCKS_PER_SM = 32
 
 
@@ -50,6 +51,16 @@ def wgmma_depths(problem: Problem) -> tuple[int, int]:
 def kernel_depth(problem: Problem) -> int:
     """The width for which a thread needs accumulators."""
     return min(depths(problem)[1], MAX_KERNEL_DEPTH)
+
+
+def page_box(problem: Problem, tile_k: int) -> int:
+    """A tile of keys is made of runs of so many, each within one page."""
+    return gcd(problem.page_size or 0, tile_k)
+
+
+def column_groups(problem: Problem) -> int:
+    """The warps or warpgroups that share out a wide O, as of latent attention."""
+    return ceil_div(problem.d_v, MAX_KERNEL_DEPTH)
 
 
 @cache
@@ -107,6 +118,25 @@ def in_full_groups(stage: Stage, problem: Problem, gpu: Gpu) -> Stage:
         if size >= min(least, units) and not 0 < units % size < max(least, 0.8 * size)
     )
     return stage._replace(heads_per_group=size)
+
+
+def splits_by_length(problem: Problem) -> bool:
+    """Whether its sequences differ in their keys, and their work follows those."""
+    return bool(problem.lengths) and not (problem.window or problem.is_irregular)
+
+
+def balanced(stages: tuple[Stage, ...], problem: Problem) -> tuple[Stage, ...]:
+    """Evens out a varlen batch's work tiles. The longest sequence has all the splits, and a shorter
+    one fewer. With one query tile each, nothing is read twice, so all of them go longest first."""
+    if not problem.lengths:
+        return stages
+    main, rest = stages[0]._replace(listed=True), stages[1:]
+    if problem.n <= main.tile_q:
+        main = main._replace(heads_per_group=MAX_SIZE)
+    if main.splits == 1 or not splits_by_length(problem):
+        return main, *rest
+    keys = ceil_div(problem.n_kv, main.tile_k * main.splits) * main.tile_k
+    return tuple(stage._replace(split_keys=keys) for stage in (main, *rest))
 
 
 @cache

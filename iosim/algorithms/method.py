@@ -52,6 +52,7 @@ class Method:
     accepts: Mapping[str, Sequence[int]] = field(default_factory=dict)
     runnable: bool = True  # its stages name sources in kernels/
     forms: tuple[str, ...] = ()  # those of problem.FORMS that these sources compute
+    balances: bool = False  # its stages are `layout.balanced`
 
     def values_of(self, option: str) -> Sequence[int]:
         return self.accepts.get(option) or self.options.get(option, ())

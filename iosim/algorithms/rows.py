@@ -1,14 +1,24 @@
 """Small stages that make one pass over the rows of arrays shaped like Q or K."""
 
+from math import isqrt
 from typing import Literal
 
-from iosim.algorithms.layout import depth
-from iosim.algorithms.tensors import gradient_parts, load, partial_results, results, store, tensors
+from iosim.algorithms.layout import depth, depths
+from iosim.algorithms.tensors import (
+    gradient_parts,
+    load,
+    partial_bytes,
+    partial_results,
+    results,
+    store,
+    tensors,
+)
 from iosim.core.problem import Problem
 from iosim.core.schedule import Block, Move, Stage
+from iosim.hardware.datasheet import Gpu
 
 _BLOCK = Block(threads=256, registers=32)
-_COMBINE_BLOCK = Block(threads=128, registers=64)
+_PARTS_AT_ONCE, _MOST_THREADS = 4, 512  # in combine.cu
 
 
 def _row_stage(
@@ -18,9 +28,10 @@ def _row_stage(
     loads: tuple[Move, ...],
     stores: tuple[Move, ...],
     pass_: Literal["forward", "backward"] = "forward",
+    block: Block = _BLOCK,
+    columns_per_thread: int = 8,
 ) -> Stage:
-    block, columns_per_thread = (_COMBINE_BLOCK, 4) if kernel == "combine" else (_BLOCK, 8)
-    rows = max(1, block.threads * columns_per_thread // depth(problem))
+    rows = max(1, block.threads * columns_per_thread // depths(problem)[1])
     return Stage(
         name, kernel, kernel, "query", rows, problem.n_kv, block, loads, (), stores, pass_=pass_
     )
@@ -32,9 +43,30 @@ def clear(problem: Problem) -> Stage:
 
 
 def combine(problem: Problem, parts: int) -> Stage:
-    """O is the mean of the partial outputs, weighted by exp(LSE_part)."""
-    loads = load(*partial_results(parts))
-    return _row_stage("combine", "combine", problem, loads, results(problem))
+    """O is the mean of the partial outputs, weighted by exp(LSE_part). A lone one is in fp32."""
+    size = partial_bytes(problem) if parts > 1 else 4
+    moves, block = (load(*partial_results(parts, size)), results(problem)), Block(32 * size, 0, 64)
+    return _row_stage("combine", "combine", problem, *moves, "forward", block, 16 // size)
+
+
+def in_groups(combine: Stage, problem: Problem, gpu: Gpu) -> Stage:
+    """If the parts are more than a thread loads at once, groups of threads share them out. Merging
+    the groups takes time too, and they must leave the launch one wave. A block then has no more
+    rows than there are queries."""
+    partial = combine.prologue[0].tensor
+    if partial.parts <= _PARTS_AT_ONCE:
+        return combine
+    narrow = combine._replace(tile_q=min(combine.tile_q, 1 << (problem.n - 1).bit_length()))
+    threads = narrow.tile_q * depths(problem)[1] * partial.element_bytes // 16
+    fitting = gpu.sms * gpu.registers_per_sm // combine.block.registers
+    fitting //= threads * narrow.work_tile_count(problem)
+    wanted = min(isqrt(2 * partial.parts), fitting, _MOST_THREADS // threads)
+    if wanted < 2:
+        return combine
+    groups = 1 << wanted.bit_length() - 1
+    return narrow._replace(
+        block=combine.block._replace(threads=groups * threads), part_groups=groups
+    )
 
 
 def delta(problem: Problem, clear_dq: bool) -> Stage:

@@ -46,10 +46,15 @@ def tensors(problem: Problem) -> Tensors:
     return _tensors(*formats, problem.pass_, bool(problem.softcap))
 
 
-def partial_results(parts: int) -> tuple[Tensor, Tensor]:
+def partial_bytes(problem: Problem) -> int:
+    """Of a number in a split's output. In fp32, a latent one is as large as two tiles of keys."""
+    return ELEMENT_BYTES[problem.output_dtype] if problem.latent else 4
+
+
+def partial_results(parts: int, element_bytes: int = 4) -> tuple[Tensor, Tensor]:
     """Attention over some of the keys: its normalised output, and the weight that it carries."""
     return (
-        Tensor("O_part", "query", "d", 4, "scratch", parts, "d_v"),
+        Tensor("O_part", "query", "d", element_bytes, "scratch", parts, "d_v"),
         Tensor("LSE_part", "query", "one", 4, "scratch", parts),
     )
 
@@ -65,7 +70,7 @@ def gradient_parts(parts: int) -> tuple[Tensor, ...]:
 def results(problem: Problem, splits: int = 1) -> tuple[Move, ...]:
     """The stores that end a tiled forward work tile."""
     if splits > 1:
-        return store(*partial_results(splits))
+        return store(*partial_results(splits, partial_bytes(problem)))
     t = tensors(problem)
     return store(t.o) if problem.pass_ == "forward" else store(t.o, t.lse)
 

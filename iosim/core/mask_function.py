@@ -38,6 +38,10 @@ class MaskFunction:
     def __repr__(self) -> str:
         return self.name
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process gets the function, without the rest of its file."""
+        return vars(self) | {"file": None, "progress": no_progress, "scans": {}}
+
     def __call__(self, b: Indices, h: Indices, q: Indices, kv: Indices) -> Kept:
         """For lists of indices. The result has four axes, each as long as its list or of 1."""
         import numpy as np

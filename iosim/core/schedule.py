@@ -76,6 +76,7 @@ class Block(NamedTuple):
     instruction: Literal["mma", "wgmma"] | None = None  # which tensor-core instruction, if any
     pipeline_stages: int = 1  # iterations whose loads are held or in flight at once
     overlapped: bool = False  # the softmax runs under the GEMMs, by construction
+    gathers: bool = False  # its producer copies small pages row by row, in place of TMA
 
 
 class IterationWork(NamedTuple):
@@ -108,6 +109,7 @@ class Stage(NamedTuple):
     # If set, a sequence has a split for each so many of its keys, and `splits` is only the most.
     # In the launch that combines them, the same goes for a tensor's `parts`.
     split_keys: int | None = None
+    part_groups: int = 1  # in that launch: the groups of a block's threads that share them out
     slice_width: int | None = None  # if set, work tiles take this many columns of d each
     # If set, each load of d columns reaches the SM as a whole tile this wide, filled up with zeros.
     padded_width: int | None = None
@@ -118,12 +120,14 @@ class Stage(NamedTuple):
     # or a persistent one on each SM, which takes the next work tile whenever it is free.
     blocks: Literal["per_tile", "per_head", "persistent"] = "per_tile"
     # Work tiles start in this order: group of heads, outer tile, head in the group, split, slice.
-    # Heads are counted over the whole batch, in units of `heads_per_tile`.
+    # Heads are counted over the whole batch, in units of `heads_per_tile`. With `split_keys`, the
+    # split comes before the head.
     heads_per_group: int = 1
     last_tile_first: bool = False  # under a causal mask, that is the longest work tile first
     loop_reversed: bool = False  # a work tile visits its inner tiles from last to first
     loop_rotated: bool = False  # outer tile t starts t iterations in, and wraps round
     empty_launches: int = 0  # that come first and move next to nothing, as to clear a counter
+    listed: bool = False  # blocks first read their work tile, and any TMA maps, from tables
     dependent: bool = False  # programmatic dependent launch: it starts while the last one runs
     queries: range | None = None  # in a mixed batch, it serves only sequences with so many
 
@@ -165,6 +169,12 @@ class Stage(NamedTuple):
         is_uneven = self.split_keys and self.main_loop
         return ceil_div(mask.n_kv, self.split_keys or 1) if is_uneven else self.splits
 
+    def parts_of(self, mask: Mask) -> int:
+        """A tile's splits, or in a launch that combines them, how many there were."""
+        if self.split_keys:
+            return ceil_div(mask.n_kv, self.split_keys)
+        return self.splits if self.splits > 1 else max(move.tensor.parts for move in self.moves)
+
     def sms_in_use(self, problem: Problem, gpu: Gpu) -> int:
         """The card's SMs, or the launch's thread blocks if they are fewer."""
         if self.blocks == "per_head":
@@ -182,16 +192,29 @@ class Stage(NamedTuple):
 
     def tile_order(self, problem: Problem) -> list[tuple[int, int]]:
         """One head's outer tiles in starting order, as (index in problem.sequences, tile).
-        Sequences with the most keys come first. Within a group, the longest tile does."""
+        Sequences with the most keys come first. Within a group, the longest splits do."""
         masks = [mask for mask, _ in problem.sequences]
+
+        def length(entry: tuple[int, int]) -> float:
+            mask = masks[entry[0]]
+            return len(self.visits(mask, entry[1])) / self.splits_of(mask)
+
         ranked = sorted(range(len(masks)), key=lambda i: (-masks[i].n_kv, -masks[i].n))
         direction, order = -1 if self.last_tile_first else 1, []
         for group in (ranked[part] for part in self.sequence_groups(problem)):
             tiles = [(i, t) for i in group for t in range(self.outer_tiles(masks[i]))[::direction]]
             if len(group) > 1:
-                tiles.sort(key=lambda entry: -len(self.visits(masks[entry[0]], entry[1])))
+                tiles.sort(key=length, reverse=True)
             order += tiles
         return order
+
+    def split_order(self, problem: Problem) -> list[tuple[int, int, range]]:
+        """The same, with the splits that each head starts in a row."""
+        order = self.tile_order(problem)
+        if not self.split_keys:
+            return [(index, tile, range(self.splits)) for index, tile in order]
+        counts = [self.splits_of(mask) for mask, _ in problem.sequences]
+        return [(i, tile, range(s, s + 1)) for i, tile in order for s in range(counts[i])]
 
     def sequence_groups(self, problem: Problem) -> list[slice]:
         """The varlen sequences that take turns. Each is in the group of its last head."""
@@ -204,12 +227,12 @@ class Stage(NamedTuple):
         units = problem.heads // self.heads_per_tile
         all_units = units if problem.lengths else units * problem.batch
         order, is_shared = (
-            self.tile_order(problem),
+            self.split_order(problem),
             problem.mask_spread == (len(problem.sequences), 1),
         )
         shares = self.heads_per_tile // self.heads_per_split
         for first in range(0, all_units, self.heads_per_group):
-            for index, tile in order:
+            for index, tile, splits in order:
                 mask, visits = problem.sequences[index][0], None
                 for unit in range(first, min(first + self.heads_per_group, all_units)):
                     sequence, head = index + unit // units, unit % units * self.heads_per_tile
@@ -217,7 +240,7 @@ class Stage(NamedTuple):
                         mask = problem.mask_of(sequence, range(head, head + self.heads_per_tile))
                         visits = self.visits(mask, tile)
                     pieces = self.splits_of(mask) // shares
-                    for split in range(pieces * shares):
+                    for split in splits:
                         piece, share = divmod(split, shares)
                         own_head = head + share * self.heads_per_split
                         start, stop = (len(visits) * s // pieces for s in (piece, piece + 1))
@@ -258,6 +281,11 @@ class Schedule:
         """The same launches on a caller's arrays, whose sequences lie as `given` lists them."""
         problem = replace(self.problem, lengths=given.lengths, kv_lengths=given.kv_lengths)
         return replace(self, problem=problem)
+
+    def served_by(self, stage: Stage) -> Problem:
+        """The sequences that a stage serves, which in a mixed batch are not all."""
+        own = (p.problem for p in self.parts if stage.queries and p.problem.n in stage.queries)
+        return next(own, self.problem)
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:

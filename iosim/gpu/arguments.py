@@ -11,16 +11,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from iosim.algorithms.layout import depth
+from iosim.algorithms.forms import PAGE_TABLE
+from iosim.algorithms.layout import depth, page_box
 from iosim.core.masks import ceil_div
 from iosim.core.problem import Problem
 from iosim.core.schedule import Move, Stage
 from iosim.gpu import tables, tensor_map
-from iosim.gpu.arrays import Arrays, DeviceArray
+from iosim.gpu.arrays import Arrays, DeviceArray, is_paged, shape_of
 
-_SHAPE = struct.Struct("5Q18i4fQ")
+_SHAPE = struct.Struct("4Q18i4f2QqQ")
 _TENSOR = struct.Struct("Q4qQ")
 _MAPPED_TENSOR = struct.Struct(f"{tensor_map.MAP_BYTES}s2Q48x")
+_POOL = struct.Struct(f"{_TENSOR.format}16x")  # follows its map in a PagedInput
+_ANY_POOL = 2**31 - 1  # pages: only the page table says which exist
 _ROWS_PER_ADDITION = 64  # a consumer warpgroup's piece of dQ
 
 # Where a tensor lies: its address, and the bytes to the next part, sequence, head and row.
@@ -56,11 +59,17 @@ class Arguments:
     def __init__(self, stage: Stage, problem: Problem) -> None:
         self._tables, self._softcap = tables.on_card(stage, problem), problem.softcap or 0.0
         moves = {move.tensor.name: move for move in stage.moves}
-        self._tensors = [(name, _Mapping.of(stage, problem, move)) for name, move in moves.items()]
+        self._is_paged = moves.pop(PAGE_TABLE.name, None) is not None
+        self._tensors = []
+        for name, move in moves.items():
+            argument = name, _Mapping.of(stage, problem, move), _own_strides(stage, problem, move)
+            self._tensors += [argument] * (2 if name == "K" and problem.latent else 1)  # V is K
         units = problem.heads // stage.heads_per_tile * (1 if problem.lengths else problem.batch)
-        outer_tiles = sum(stage.outer_tiles(mask) for mask, _ in problem.sequences)
-        if stage.blocks == "per_head":  # a block starts at its sequence's first tile, and goes on
-            outer_tiles = len(problem.sequences)
+        outer_tiles = (
+            1 if stage.blocks == "per_head" else stage.outer_tiles(problem.sequences[0][0])
+        )
+        if (listed := self._tables.arrays[0]) is not None:
+            outer_tiles = len(listed)
         self._before_n_kv = (*map(_address, self._tables.arrays), *self._tables.strides, problem.n)
         self._after_n_kv = (
             problem.heads,
@@ -72,7 +81,7 @@ class Arguments:
             min(stage.heads_per_group, units),
             outer_tiles,
             stage.last_tile_first,
-            stage.splits,
+            1 if stage.split_keys else stage.splits,
             stage.work_tile_count(problem),
             stage.heads_per_split,
             max(move.tensor.parts for move in stage.moves),
@@ -82,15 +91,32 @@ class Arguments:
         """`owned` gets any memory that the arguments point to and that nobody else holds."""
         views, scale, value_scale, n_kv, tallies, sinks = inputs
         scores = scale, scale * math.log2(math.e), value_scale, self._softcap, _address(sinks)
-        packed = [_SHAPE.pack(*self._before_n_kv, n_kv, *self._after_n_kv, counter, *scores)]
-        for name, mapping in self._tensors:
+        sizes, pages = (*self._before_n_kv, n_kv, *self._after_n_kv), (0, 0, 0)
+        if self._is_paged:
+            address, _, sequence_bytes, _, _ = views[PAGE_TABLE.name]
+            tally = _address(tallies[PAGE_TABLE.name]) if tallies else 0
+            pages = address, sequence_bytes // PAGE_TABLE.element_bytes, tally
+        packed = [_SHAPE.pack(*sizes, counter, *scores, *pages)]
+        for name, mapping, strides in self._tensors:
             tally = _address(tallies[name]) if tallies else 0
             if mapping:
-                packed.append(_MAPPED_TENSOR.pack(*mapping.maps(views[name], n_kv, owned), tally))
+                mapped = _MAPPED_TENSOR.pack(*mapping.maps(views[name], n_kv, owned), tally)
+                packed.append(mapped + _POOL.pack(*views[name], tally) if mapping.paged else mapped)
+            elif strides:
+                packed.append(_TENSOR.pack(views[name][0], *strides, tally))
             else:
                 packed.append(_TENSOR.pack(*views[name], tally))
         # Some kernels end with a tensor that not every stage has. The others never read this.
         return [*packed, bytes(_TENSOR.size)]
+
+
+def _own_strides(stage: Stage, problem: Problem, move: Move) -> tuple[int, int, int, int] | None:
+    """Each part of a mixed batch lays its partial results out for its own queries alone."""
+    if not stage.queries or move.tensor.parts == 1:
+        return None
+    row_bytes = shape_of(move.tensor, problem)[-1] * move.tensor.element_bytes
+    head_bytes = row_bytes * sum(n for n in problem.lengths or () if n in stage.queries)
+    return problem.heads * head_bytes, 0, head_bytes, row_bytes
 
 
 class _Mapping(NamedTuple):
@@ -104,6 +130,7 @@ class _Mapping(NamedTuple):
     element_bytes: int
     box: tuple[int, int]  # rows and heads
     transposed: bool
+    paged: bool = False  # threads may then read it too
 
     @classmethod
     def of(cls, stage: Stage, problem: Problem, move: Move) -> _Mapping | None:
@@ -111,6 +138,10 @@ class _Mapping(NamedTuple):
         kind, tensor, _ = move
         if stage.block.instruction != "wgmma" or kind == "store" or tensor.columns != "d":
             return None
+        if is_paged(tensor, problem):
+            sizes = tensor.columns_in(problem), problem.page_size, problem.kv_heads, _ANY_POOL
+            box = page_box(problem, stage.tile_k), 1
+            return cls(*sizes, None, tensor.element_bytes, box, transposed=False, paged=True)
         transposed, rows = tensor.name == "Vt", None
         if tensor.rows == "key":
             heads, lengths = problem.kv_heads, problem.kv_lengths

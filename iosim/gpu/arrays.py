@@ -2,7 +2,7 @@
 
 Each is a CuPy array of shape (part, sequence, head, row, column), of unsigned integers that hold
 the numbers' bits: so bf16 and fp8 need nothing from CuPy. Sequences of unequal lengths are packed
-along the rows, as one sequence.
+along the rows, as one sequence. A paged cache has pages in place of sequences.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import numpy as np
 
 from iosim.core.masks import ceil_div
 from iosim.core.problem import Problem
-from iosim.core.schedule import Tensor
+from iosim.core.schedule import Schedule, Tensor
 from iosim.gpu import compiler
 
 DeviceArray = Any
@@ -31,8 +31,20 @@ def dtype_of(tensor: Tensor, problem: Problem) -> str:
     return {1: "fp8", 2: problem.output_dtype, 4: "fp32"}[tensor.element_bytes]
 
 
+def is_paged(tensor: Tensor, problem: Problem) -> bool:
+    return bool(problem.page_size) and tensor.name in ("K", "V")
+
+
+def page_counts(problem: Problem) -> list[int]:
+    """Of each sequence."""
+    lengths = problem.kv_lengths or (problem.n_kv,) * problem.batch
+    return [ceil_div(n_kv, problem.page_size or 1) for n_kv in lengths]
+
+
 def shape_of(tensor: Tensor, problem: Problem) -> tuple[int, ...]:
     """With the padding that aligns each row."""
+    if tensor.columns == "pages":
+        return 1, problem.batch, 1, max(page_counts(problem)), 1
     by_query = tensor.rows == "query"
     heads = problem.heads if by_query else problem.kv_heads
     lengths = problem.lengths if by_query else problem.kv_lengths
@@ -41,6 +53,8 @@ def shape_of(tensor: Tensor, problem: Problem) -> tuple[int, ...]:
     columns = problem.n_kv if tensor.columns == "key" else tensor.columns_in(problem)
     if tensor.name == "Vt":
         sequences, rows, columns = problem.batch, problem.d, problem.n_kv
+    if is_paged(tensor, problem):
+        sequences, rows = sum(page_counts(problem)), problem.page_size or 1
     if tensor.columns != "one":
         multiple = ALIGNMENT_BYTES // min(2, tensor.element_bytes)
         columns = ceil_div(columns, multiple) * multiple
@@ -49,6 +63,14 @@ def shape_of(tensor: Tensor, problem: Problem) -> tuple[int, ...]:
 
 def size_bytes(tensor: Tensor, problem: Problem) -> int:
     return math.prod(shape_of(tensor, problem)) * tensor.element_bytes
+
+
+def largest_use(tensor: Tensor, schedule: Schedule) -> tuple[Tensor, Problem]:
+    """What its array must hold. A mixed batch's parts take turns in those of partial results."""
+    if tensor.parts == 1 or not schedule.parts:
+        return tensor, schedule.problem
+    uses = ((t, part.problem) for part in schedule.parts for t in part.tensors)
+    return max((use for use in uses if use[0].name == tensor.name), key=lambda u: size_bytes(*u))
 
 
 def allocate(tensor: Tensor, problem: Problem) -> DeviceArray:
@@ -66,7 +88,21 @@ def random_sets(tensor: Tensor, problem: Problem, count: int, seed: int) -> list
     defines = {"BF16": dtype == "bf16", "FP8": dtype == "fp8", "THREADS": 256, "MIN_BLOCKS": 1}
     fill = compiler.load("random_normal", {name: int(value) for name, value in defines.items()})
     fill((min(4096, ceil_div(words, 256)),), (256,), (sets, np.uint64(words), np.uint64(seed)))
+    if is_paged(tensor, problem):  # each token's heads lie together, as in vLLM and FlashInfer
+        *outer, heads, tokens, columns = sets.shape
+        sets = sets.reshape(*outer, tokens, heads, columns).swapaxes(-2, -3)
     return list(sets)
+
+
+def shuffled_pages(tensor: Tensor, problem: Problem) -> DeviceArray:
+    """A page table that deals out the whole pool."""
+    import cupy
+
+    counts = np.array(page_counts(problem))
+    table = np.zeros(shape_of(tensor, problem), np.uint32)
+    used = np.arange(counts.max()) < counts[:, None]
+    table[0, :, 0, :, 0][used] = np.random.default_rng(0).permutation(counts.sum())
+    return cupy.asarray(table)
 
 
 def poison(array: DeviceArray) -> None:

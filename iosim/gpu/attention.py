@@ -9,12 +9,15 @@ from dataclasses import replace
 from functools import cache, lru_cache
 from typing import Any
 
+from iosim.algorithms.forms import PAGE_TABLE
+from iosim.algorithms.layout import MAX_KERNEL_DEPTH
 from iosim.core.masks import BlockMask
 from iosim.core.problem import Problem
 from iosim.errors import ConflictError, InputError, UnsupportedError
 from iosim.gpu import arrays, device, dlpack
 from iosim.gpu.arrays import ALIGNMENT_BYTES, DeviceArray
 from iosim.gpu.launch import Launcher
+from iosim.gpu.page_table import checked as checked_page_table
 from iosim.gpu.sources import with_a_kernel
 from iosim.gpu.workspace import fitting
 from iosim.hardware.datasheet import Gpu, find_gpu, load_gpu
@@ -39,12 +42,17 @@ def attention(
     softcap: float | None = None,
     alibi: bool = False,
     sinks: Any = None,
+    page_table: Any = None,
 ) -> Any:
     """softmax(q k^T * scale) v * value_scale, as a new CuPy array like `q`, as wide as `v`.
 
     `q`, `k` and `v` are CuPy arrays or DLPack tensors on the current GPU, shaped (batch, heads,
     n, d), (heads, n, d) or (n, d). `k` and `v` may have fewer heads than `q`, and another length.
     With `lengths`, the sequences lie end to end and the shape is (tokens, heads, d).
+
+    With `page_table`, `k` and `v` are pools of (pages, page_size, kv_heads, d), and row i of the
+    table lists the pages of sequence i's `kv_lengths[i]` keys. `lengths` then default to 1.
+    If d is over 256, as in MLA, `v` must be a view of the first columns of `k`: `k[..., :512]`.
 
     They hold fp16 or bf16. `k` and `v` may hold fp8 (e4m3), and on Hopper `q` may too, which
     gives an fp16 result. Fold the quantisation scales of `q` and `k` into `scale` (by default
@@ -61,9 +69,16 @@ def attention(
     import cupy
 
     bits, dtypes = zip(*(dlpack.as_bits(*item) for item in given.items()), strict=True)
+    shapes, paged = [array.shape for array in bits], page_table is not None
+    if paged:
+        _check_pools(shapes, kv_lengths)
+        kv_lengths = tuple(kv_lengths)  # type: ignore[arg-type]
+        lengths = (1,) * len(kv_lengths) if lengths is None else lengths
+        shapes[1:] = [(math.prod(shape[:2]), *shape[2:]) for shape in shapes[1:]]
     packed = lengths is not None
-    check_agreement([array.shape for array in bits], dtypes, packed)
+    check_agreement(shapes, dtypes, packed)
     queries, keys, values = (_with_five_axes(array, packed) for array in bits)
+    is_view = (keys.data.ptr, keys.strides) == (values.data.ptr, values.strides)
     _, batch, heads, n, d = queries.shape
     problem = Problem(
         None if packed else n,
@@ -80,18 +95,19 @@ def attention(
         lengths=lengths,
         kv_lengths=kv_lengths,
         d_v=values.shape[-1],
+        latent=is_view and d > MAX_KERNEL_DEPTH,
+        page_size=keys.shape[3] if paged else None,
         mask=mask,
         top_left=top_left,
         softcap=softcap,
         alibi=alibi,
         sinks=sinks is not None,
     )
-    for name, counts, rows in (("q", problem.lengths, n), ("k", problem.kv_lengths, keys.shape[3])):
-        if counts and sum(counts) != rows:
-            raise ConflictError(
-                f"{name} has {rows} tokens, but its lengths add up to {sum(counts)}. "
-                "Give each sequence's length, not running totals."
-            )
+    _check_tokens("q", problem.lengths, n)
+    if paged:
+        page_table = checked_page_table(page_table, problem, keys.shape[1])
+    else:
+        _check_tokens("k", problem.kv_lengths, keys.shape[3])
 
     launcher = _launcher(problem, algorithm, cupy.cuda.runtime.getDevice())
     with fitting(launcher.schedule):
@@ -102,14 +118,37 @@ def attention(
         }
         out = cupy.empty((*bits[0].shape[:-1], _padded(problem.d_v, 2)), "uint16")
         workspace["O"] = _with_five_axes(out, packed)
+        if paged:
+            workspace[PAGE_TABLE.name] = page_table
         if problem.sinks:
             workspace[arrays.SINKS] = _logits(sinks, heads)
         for tensor in launcher.schedule.tensors:
             if tensor.name not in workspace:
-                workspace[tensor.name] = arrays.allocate(tensor, problem)
+                workspace[tensor.name] = arrays.allocate(
+                    *arrays.largest_use(tensor, launcher.schedule)
+                )
     launcher.bind(workspace, scale=scale, value_scale=value_scale)()
     out = cupy.ascontiguousarray(out[..., : problem.d_v])
     return out.view(arrays.NUMPY_TYPES[problem.output_dtype])
+
+
+def _check_tokens(name: str, counts: tuple[int, ...] | None, rows: int) -> None:
+    if counts and sum(counts) != rows:
+        raise ConflictError(
+            f"{name} has {rows} tokens, but its lengths add up to {sum(counts)}. "
+            "Give each sequence's length, not running totals."
+        )
+
+
+def _check_pools(shapes: list[tuple[int, ...]], kv_lengths: object) -> None:
+    q, k, v = shapes
+    if (len(q), len(k)) != (3, 4) or k[:-1] != v[:-1]:
+        raise InputError(
+            f"q is {q}, k is {k} and v is {v}. With `page_table`, give q as (tokens, heads, d), "
+            "and k and v as (pages, page_size, kv_heads, d)."
+        )
+    if not isinstance(kv_lengths, Iterable):
+        raise InputError("`page_table` needs `kv_lengths`. Give each sequence's number of keys.")
 
 
 def _logits(sinks: Any, heads: int) -> DeviceArray:
@@ -170,7 +209,7 @@ def check_agreement(shapes: list[tuple[int, ...]], dtypes: tuple[str, ...], pack
 
 
 def _with_five_axes(array: DeviceArray, packed: bool) -> DeviceArray:
-    array = array.transpose(1, 0, 2) if packed else array
+    array = array.swapaxes(-3, -2) if packed else array
     return array[(None,) * (5 - array.ndim)]
 
 

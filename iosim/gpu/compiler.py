@@ -63,6 +63,9 @@ def load(kernel: str, defines: Mapping[str, int], entry: str | None = None) -> A
 
 def precompile(builds: Iterable[tuple[str, Mapping[str, int]]]) -> None:
     """Compiles several kernels side by side, so that `load` finds them ready."""
+    from cupy.cuda import nvrtc
+
+    nvrtc.getVersion()  # loads it, which two threads must not do at once
     arch = _current_architecture()
     new = {(kernel, tuple(defines.items()), arch) for kernel, defines in builds} - _precompiled
     with ThreadPoolExecutor(os.cpu_count()) as pool:

@@ -58,6 +58,8 @@ class CountersUnavailableError(RuntimeError):
 
 def read_counters(schedules: Sequence[Schedule]) -> list[Counters | None]:
     """None stands for a schedule that has no kernel, or does not fit in the card's memory."""
+    import cloudpickle  # which can send a user's mask function to the worker
+
     from iosim.gpu.sources import why_no_kernel
 
     runnable = {i: schedule for i, schedule in enumerate(schedules) if not why_no_kernel(schedule)}
@@ -65,7 +67,13 @@ def read_counters(schedules: Sequence[Schedule]) -> list[Counters | None]:
         return [None] * len(schedules)
     with tempfile.TemporaryDirectory(prefix="iosim-") as folder:
         jobs = Path(folder) / "schedules.pickle"
-        jobs.write_bytes(pickle.dumps(runnable))
+        try:
+            jobs.write_bytes(cloudpickle.dumps(runnable))
+        except (pickle.PicklingError, TypeError) as error:
+            raise CountersUnavailableError(
+                f"The mask function cannot be sent to Nsight Compute's process ({error}). "
+                "Let it use only numbers and arrays."
+            ) from None
         counted = count_program([sys.executable, "-P", "-m", __name__, str(jobs)])
     return [counted.get(index) for index in range(len(schedules))]
 

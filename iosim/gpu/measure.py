@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 
 from iosim.core.schedule import Schedule
 from iosim.gpu import timing, verify
-from iosim.gpu.launch import Launcher, precompile
+from iosim.gpu.arrays import Arrays
+from iosim.gpu.launch import Call, Launcher, precompile
 from iosim.gpu.timing import Timing
 from iosim.gpu.workspace import DoesNotFitError, drawn_bytes, random_workspaces
 
@@ -16,13 +17,21 @@ __all__ = ["DoesNotFitError", "Timing", "measure", "precompile", "prepare", "ver
 def measure(
     schedule: Schedule, overrides: Mapping[str, int] | None = None, *, graph: bool = True
 ) -> Timing:
+    calls = checked_calls(schedule, overrides)[0]
+    return timing.time_calls(calls, graph=graph)
+
+
+def checked_calls(
+    schedule: Schedule, overrides: Mapping[str, int] | None = None
+) -> tuple[list[Call], list[Arrays]]:
+    """The calls to time, whose first has given the right output, and their arrays."""
     launcher = Launcher(schedule, overrides)
     count = timing.input_sets(drawn_bytes(schedule), schedule.gpu.l2_bytes)
     sets, repeats = (1, count) if schedule.problem.warm_l2 else (count, 1)
     workspaces = random_workspaces(schedule, sets)
     calls = [launcher.bind(workspace) for workspace in workspaces] * repeats
     verify.check(schedule, calls[0], workspaces[0])
-    return timing.time_calls(calls, graph=graph)
+    return calls, workspaces
 
 
 def prepare(schedule: Schedule) -> Callable[[], None]:

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from iosim.algorithms import lookup, members, unbuilt
-from iosim.algorithms.layout import MAX_KERNEL_DEPTH, depth, wgmma_depths
+from iosim.algorithms.layout import MAX_KERNEL_DEPTH, depth, depths, page_box, wgmma_depths
 from iosim.core.problem import Problem
 from iosim.core.schedule import Schedule, Stage
 from iosim.errors import InputError
@@ -25,6 +25,7 @@ KERNELS = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.
 ABLATIONS = ("COALESCING", "DOUBLE_BUFFERING", "SHUFFLES", "RUNNING_MAX")
 MAX_BLOCKS = 2**31 - 1  # the longest grid
 COUNTERS = 2**15  # of each persistent kernel: see launch.py
+_WIDE_VALUES = (384, 512)  # two halves of whole panels
 
 
 @cache
@@ -54,8 +55,9 @@ def kernel_hash(schedule: Schedule) -> str:
 def defines(stage: Stage, problem: Problem) -> Defines:
     """The macros that the headers in kernels/ describe."""
     block = stage.block
-    widths = wgmma_depths(problem) if block.instruction == "wgmma" else (depth(problem),) * 2
+    widths = wgmma_depths(problem) if block.instruction == "wgmma" else depths(problem)
     stored = {move.tensor.name for move in stage.epilogue}
+    partials = (move.tensor for move in stage.moves if move.tensor.name == "O_part")
     return {
         "BF16": int(problem.dtype == "bf16"),
         "FP8": int(problem.dtype == "fp8"),
@@ -64,6 +66,10 @@ def defines(stage: Stage, problem: Problem) -> Defines:
         "VALUE_DIM": problem.d_v,
         "D": widths[0],
         "D_V": widths[1],
+        "LATENT": int(problem.latent),
+        "PAGE_SIZE": problem.page_size or 0,
+        "PAGES_PER_TILE": stage.pages_per_tile(problem) if stage.main_loop else 1,
+        "PAGE_BOX": page_box(problem, stage.tile_k) if stage.main_loop else 1,
         "TILE_Q": stage.tile_q if stage.main_loop or stage.outer == "query" else 1,
         "TILE_K": stage.tile_k if stage.main_loop or stage.outer == "key" else 1,
         "THREADS": block.threads,
@@ -81,6 +87,8 @@ def defines(stage: Stage, problem: Problem) -> Defines:
         "ALIBI": int(problem.alibi),
         "SINKS": int(problem.sinks),
         "SPLIT": int(stage.splits > 1),
+        "PART_BYTES": next((t.element_bytes for t in partials), 4),
+        "PART_GROUPS": stage.part_groups,
         "STORES_LSE": int(bool(stored & {"LSE", "LSE_part"})),
         "SCALED": int(stage.compute in ("scores", "scaled_product")),
         "COUNTERS": COUNTERS,
@@ -101,14 +109,20 @@ def why_no_kernel(schedule: Schedule) -> str | None:
         return str(note)
     if reason := why_too_old(gpu.name, gpu.compute_capability):
         return reason
-    if problem.d > MAX_KERNEL_DEPTH:
-        return f"The kernels take d up to {MAX_KERNEL_DEPTH}."
+    if max(problem.d, problem.d_v) > MAX_KERNEL_DEPTH and not problem.latent:
+        return f"The kernels take d up to {MAX_KERNEL_DEPTH}, unless V is a view of K (`latent`)."
+    if problem.d_v > MAX_KERNEL_DEPTH and problem.d_v not in _WIDE_VALUES:
+        return f"The kernels take a latent V of 384 or 512 columns, or up to {MAX_KERNEL_DEPTH}."
+    if any(stage.block.shared_bytes > gpu.shared_bytes_per_block for stage in schedule.stages):
+        return f"A block needs more shared memory than {gpu.name} has."
     if problem.dtype == "fp32":
         return "The kernels take fp16, bf16 and fp8, not fp32."
     if problem.kv_dtype == "fp8" and problem.pass_ != "forward":
         return "The backward kernels take fp16 and bf16, not fp8."
-    if problem.dtype == "fp8" and problem.d_v != problem.d:
-        return "The fp8 kernel takes a V as wide as K."
+    if problem.kv_dtype == "fp8" and (problem.d_v != problem.d or problem.latent):
+        return "The fp8 kernels take a V of its own, as wide as K."
+    if problem.dtype == "fp8" and problem.page_size:
+        return "A paged cache in fp8 needs queries in fp16 or bf16."
     if problem.dtype == "fp8" and "flash3" not in kernels:
         return "Only flash3, on Hopper, has a kernel for fp8 queries."
     if problem.kv_dtype != problem.dtype and "decode" not in kernels:

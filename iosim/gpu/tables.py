@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import accumulate, product
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ WHOLE = -1  # in place of a pattern's number
 class Tables(NamedTuple):
     """The first fields of a Shape (kernels/work.cuh)."""
 
-    arrays: tuple[DeviceArray | None, ...]  # sequences, tile_order, list_starts, list, mask
+    arrays: tuple[DeviceArray | None, ...]  # listed, list_starts, list, mask
     strides: tuple[int, int]  # of list_starts, from one sequence and one run of heads to the next
 
 
@@ -32,20 +32,29 @@ def on_card(stage: Stage, problem: Problem) -> Tables:
 
 
 def on_host(stage: Stage, problem: Problem) -> Tables:
-    sequences = order = starts = entries = mask = None
+    starts = entries = mask = None
     strides = 0, 0
-    if problem.lengths and problem.kv_lengths:
-        lengths = (problem.lengths, problem.kv_lengths)
-        columns = [part for ns in lengths for part in ([0, *accumulate(ns[:-1])], ns)]
-        sequences = np.array(columns, np.int32).T
-        order = np.array(stage.tile_order(problem), np.int32)
-        if stage.blocks == "per_head":
-            order = order[order[:, 1] == 0]
     if (problem.block_mask or problem.mask) and stage.skips_masked:
         starts, entries, mask, strides = _lists(stage, problem)
     if problem.block_mask and not problem.mask:
         mask = np.array(problem.block_mask.table(), np.uint8)
-    return Tables((sequences, order, starts, entries, mask), strides)
+    listed = _listed(stage, problem) if problem.lengths else None
+    return Tables((listed, starts, entries, mask), strides)
+
+
+def _listed(stage: Stage, problem: Problem) -> NDArray[np.int32]:
+    """One head's work tiles. A block for each head starts at its sequence's first, and goes on."""
+    sequences, query, key, partial = [], 0, 0, 0
+    for mask, _ in problem.sequences:
+        sequences.append((stage.parts_of(mask), query, mask.n, key, mask.n_kv, partial))
+        query, key = query + mask.n, key + mask.n_kv
+        partial += mask.n if stage.outer_tiles(mask) else 0
+    rows = [
+        (index, tile, splits.start, *sequences[index])
+        for index, tile, splits in stage.split_order(problem)
+        if tile == 0 or stage.blocks != "per_head"
+    ]
+    return np.array(rows, np.int32)
 
 
 def _lists(stage: Stage, problem: Problem) -> tuple[Any, Any, Any, tuple[int, int]]:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
+from iosim.algorithms.forms import PAGE_TABLE
 from iosim.core.schedule import Schedule
 from iosim.errors import CheckError
 from iosim.gpu import arrays
@@ -33,11 +34,17 @@ class HostView:
 
     def on_device(self, name: str, sequence: int, head: int) -> DeviceArray:
         array, tensor = self._workspace[name], self._tensors[name]
-        return arrays.one_sequence(array, tensor, self._problem, sequence, head)
+        if not arrays.is_paged(tensor, problem := self._problem):
+            return arrays.one_sequence(array, tensor, problem, sequence, head)
+        n_kv = problem.kv_lengths[sequence] if problem.kv_lengths else problem.n_kv
+        pages = self._workspace[PAGE_TABLE.name][0, sequence, 0, :, 0]
+        return array[0, :, head][pages].reshape(-1, array.shape[-1])[:n_kv]
 
     def read(
         self, name: str, sequence: int, heads: range, rows: NDArray[np.int64] | slice = slice(None)
     ) -> NDArray[np.float64]:
+        if name == "V" and self._problem.latent:
+            return self.read("K", sequence, heads, rows)[..., : self._problem.d_v]
         number = arrays.NUMPY_TYPES[arrays.dtype_of(self._tensors[name], self._problem)]
         bits = np.stack([self.on_device(name, sequence, head).get()[rows] for head in heads])
         return np.asarray(bits.view(number)[..., : self.columns(name)], np.float64)

@@ -40,7 +40,7 @@ def _kept_and_scratch(schedule: Schedule) -> tuple[list[Tensor], list[Tensor]]:
 
 
 def _bytes(tensors: Iterable[Tensor], schedule: Schedule) -> int:
-    return sum(arrays.size_bytes(tensor, schedule.problem) for tensor in tensors)
+    return sum(arrays.size_bytes(*arrays.largest_use(tensor, schedule)) for tensor in tensors)
 
 
 def _free_bytes() -> int:
@@ -72,7 +72,7 @@ def random_workspaces(schedule: Schedule, count: int = 1) -> list[Arrays]:
     count = max(1, min(count, (free - scratch_bytes) // 2 // kept_bytes))
     with fitting(schedule):
         sets = _own_arrays(schedule, kept, count)
-        shared = {tensor.name: arrays.allocate(tensor, schedule.problem) for tensor in scratch}
+        shared = {t.name: arrays.allocate(*arrays.largest_use(t, schedule)) for t in scratch}
     if schedule.problem.sinks:
         import cupy
 
@@ -99,6 +99,9 @@ def _own_arrays(schedule: Schedule, own: list[Tensor], count: int) -> list[Array
     for tensor in own:
         if tensor.name in _DRAWN:
             made = arrays.random_sets(tensor, problem, count, seed=_DRAWN.index(tensor.name))
+        elif tensor.columns == "pages":
+            table = arrays.shuffled_pages(tensor, problem)
+            made = [table.copy() for _ in sets]
         else:
             made = [arrays.allocate(tensor, problem) for _ in sets]
         for one, array in zip(sets, made, strict=True):

@@ -123,10 +123,14 @@ def visited(mask: Mask, blocks: Blocks, tile_q: int, tile_k: int) -> int:
 
 
 def with_holes(
-    blocks: Blocks, rows: int, columns: int, size: int, low: int | None, high: int | None
+    blocks: Blocks,
+    rows: int,
+    columns: int,
+    tiles: tuple[int, int],
+    edges: tuple[int | None, int | None] = (None, None),
 ) -> int:
-    """The squares of `size` between two diagonals, as `_in_band` takes them, that hide a pair."""
-    return _in_band(blocks, blocks.holes, (range(rows), columns), (size, size), (low, high))
+    """The tiles between two diagonals, as `_in_band` takes them, that hide a pair."""
+    return _in_band(blocks, blocks.holes, (range(rows), columns), tiles, edges)
 
 
 def in_rows(mask: Mask, blocks: Blocks, rows: Sequence[int], tile_q: int, tile_k: int) -> list[int]:

@@ -65,6 +65,7 @@ class Constants(NamedTuple):
     warm_partition_share: float = 0.0  # as warm_l2_share, but of one partition: each has a copy
 
     form_cost: float = 0.0  # added to softmax_cost for one call: `with_forms` sets it, and no fit
+    cut_cost: float = 0.0  # the same, in the tiles that a mask function cuts
 
 
 class ErrorRange(NamedTuple):
@@ -146,7 +147,8 @@ def with_forms(k: Constants, algorithm: str, pass_: str, problem: Problem) -> Co
     own = getattr(owner(algorithm, pass_).score_costs, pass_)._asdict()
     costs = SCORES | {form: cost for form, cost in own.items() if cost is not None}
     costs |= {"dense_mask": 0.0} if problem.bias else {}
-    return k._replace(form_cost=sum(costs.get(f, 0.0) for f in problem.forms))
+    cut_cost = costs.pop("mask", 0.0) if problem.mask else 0.0
+    return k._replace(form_cost=sum(costs.get(f, 0.0) for f in problem.forms), cut_cost=cut_cost)
 
 
 def nearest_fit(key: FitKey) -> tuple[FitKey, Fit]:

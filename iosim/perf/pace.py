@@ -9,13 +9,14 @@ from functools import lru_cache
 from math import ceil, gcd
 from typing import NamedTuple
 
+from iosim.algorithms.layout import blocks_per_sm
 from iosim.core.problem import Problem
 from iosim.core.schedule import Stage
 from iosim.hardware.datasheet import Gpu
 from iosim.perf.constants import Constants
 from iosim.perf.fitted import LOADS, SHARPNESS, UNHIDDEN
 from iosim.perf.traffic import StageTraffic, moved_bytes
-from iosim.perf.visits import block_counts, sliding_share
+from iosim.perf.visits import block_counts, cut_share, sliding_share
 
 FITTED_MMA_FLOPS = 2458  # in a cycle of one SM: the H100's, which all costs of mma.sync refer to
 THREADS_PER_WARP_ROW = 128  # one warp for each of an SM's four schedulers
@@ -88,8 +89,7 @@ def block_pace(
     latency_us = (rates.l2_latency_ns * (1 - miss_share) + rates.hbm_latency_ns * miss_share) / 1e3
     if not iterations:
         ends_us = (loaded_bytes + stored_bytes) / work_tiles * us_per_byte * k.helper_cost
-        parts = stage.prologue[0].tensor.parts if stage.prologue else 1
-        wait_us = latency_us * (2 + (parts - 1) * k.part_cost)
+        wait_us = latency_us * (2 + (_parts_in_turn(traffic, gpu) - 1) * k.part_cost)
         return Pace(0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, ends_us, wait_us, 0.0)
 
     flops, exponentials, shared_read_bytes, shared_write_bytes, _ = stage.work
@@ -143,7 +143,7 @@ def block_pace(
         shared_us,
         busy_us,
         stalled_us,
-        loop_bytes * us_per_byte * k.load_cost + _misaligned_us(loop_bytes, problem),
+        _load_us(stage, loop_bytes, us_per_byte * k.load_cost, problem),
         latency_us / block.pipeline_stages * k.load_cost,
         ends_bytes * us_per_byte * k.ends_cost,
         wait_us,
@@ -156,6 +156,18 @@ def block_pace(
         warps,
     )
     return _in_turn(pace, traffic, latency_us, problem, gpu, k) if stage.work.instructions else pace
+
+
+def _parts_in_turn(traffic: StageTraffic, gpu: Gpu) -> float:
+    """The partial results that a thread merges one after another: its own, and then other groups'.
+    If sequences differ in them, one wave waits for the most, and the others for the mean."""
+    stage = traffic.stage
+    parts: float = stage.prologue[0].tensor.parts if stage.prologue else 1
+    if stage.split_keys:
+        mean = traffic.moves[0][1] / traffic.moves[len(stage.prologue)][1]
+        waves = ceil(traffic.work_tiles / (blocks_per_sm(stage.block, gpu) * gpu.sms))
+        parts = mean + (parts - mean) / waves
+    return max(1, parts / stage.part_groups) + stage.part_groups // 2
 
 
 def _in_turn(
@@ -196,20 +208,27 @@ def instructions(stage: Stage, problem: Problem, k: Constants) -> float:
     """That an iteration's warps issue. An exponential counts twice."""
     each = 1 + 2.0 * k.form_cost
     if k.mask_cost:
-        each += k.mask_cost * _cut_share(problem)
+        each += k.mask_cost * _partial_share(problem)
     return stage.work.instructions + each * stage.work.exponentials / 32
 
 
 @lru_cache(maxsize=256)  # a fit asks again and again
-def _cut_share(problem: Problem) -> float:
+def _partial_share(problem: Problem) -> float:
     full, cut = block_counts(problem)
     return cut / max(1, full + cut)
 
 
-def _misaligned_us(loop_bytes: float, problem: Problem) -> float:
-    """Rows that start in the middle of a 32-byte sector, as at d=40 or 72, load one by one."""
-    row_bytes = problem.d * problem.kv_element_bytes
-    return loop_bytes / row_bytes * LOADS.misaligned_row_ns / 1e3 if row_bytes % 32 else 0.0
+def _load_us(stage: Stage, loop_bytes: float, us_per_byte: float, problem: Problem) -> float:
+    """Rows that start in the middle of a 32-byte sector, as at d=40 or 72, load one by one. So do
+    those that a producer gathers."""
+    row_bytes, load_us = problem.d * problem.kv_element_bytes, loop_bytes * us_per_byte
+    if stage.block.gathers:
+        return (
+            float(stage.tile_k * LOADS.gathered_key_ns + loop_bytes / LOADS.gathered_gb_per_s) / 1e3
+        )
+    return load_us + (
+        loop_bytes / row_bytes * LOADS.misaligned_row_ns / 1e3 if row_bytes % 32 else 0.0
+    )
 
 
 def iteration_outputs(stage: Stage, problem: Problem) -> float:
@@ -263,4 +282,7 @@ def in_cycles(cost: float, stage: Stage, problem: Problem, gpu: Gpu) -> float:
 
 
 def softmax_cost(stage: Stage, problem: Problem, k: Constants) -> float:
-    return k.softmax_cost + k.form_cost + (k.ragged_cost if problem.n_kv % stage.tile_k else 0.0)
+    cost = k.softmax_cost + k.form_cost + (k.ragged_cost if problem.n_kv % stage.tile_k else 0.0)
+    if not k.cut_cost:
+        return cost
+    return cost + k.cut_cost * cut_share(problem, stage.tile_q, stage.tile_k, stage.heads_per_tile)

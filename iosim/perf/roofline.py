@@ -13,10 +13,10 @@ from iosim.core.problem import Problem
 from iosim.core.schedule import Stage
 from iosim.hardware.datasheet import Gpu
 from iosim.perf.constants import Constants
-from iosim.perf.fitted import SHARPNESS
+from iosim.perf.fitted import LOADS, SHARPNESS
 from iosim.perf.pace import Pace, block_pace, corner, peak_tflops
 from iosim.perf.traffic import StageTraffic, moved_bytes
-from iosim.perf.waves import MOST_PLAYED_WAVES, Phase, deal
+from iosim.perf.waves import MOST_PLAYED_WAVES, Phase, deal, length_spread
 
 
 class StageTime(NamedTuple):
@@ -136,6 +136,8 @@ def stage_time(
     start_us -= rates.launch_us if stage.dependent else 0.0
     start_us += k.start_us if iterations else k.helper_us
     start_us += k.start_kilocycles * 1e3 / gpu.boost_mhz if iterations else 0.0
+    if stage.listed:
+        start_us += LOADS.listed_start_us[stage.block.instruction] * length_spread(problem)
     start_us += max(0.0, pace.ends_us + pace.wait_us - rest_us)
     ramp_us = min(k.ramp_us, hbm_us)  # a short read never gets up to speed, and loses less
     fill_us = pace.fill_us

@@ -7,17 +7,16 @@ sketches, and skips those that a lower bound rules out.
 from __future__ import annotations
 
 import math
-from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from operator import itemgetter
 
 from iosim.algorithms import Algorithm
-from iosim.algorithms.method import MAX_SPLITS
 from iosim.core.problem import Problem
 from iosim.core.schedule import Tiles
 from iosim.hardware.datasheet import Gpu
-from iosim.perf.sketch import Load, Sketch, launches, sketches
+from iosim.perf.sketch import Load, launches, sketches
+from iosim.perf.splits import cuts
 from iosim.perf.waves import MOST_PLAYED_WAVES
 
 Candidate = tuple[Algorithm, Tiles]
@@ -27,7 +26,7 @@ Candidate = tuple[Algorithm, Tiles]
 IN_DOUBT, DOUBT_FACTOR = 4, 1.2
 # They also only estimate how a causal launch ends, which matters if it has a few waves: so many
 # queries for each SM. Then the model weighs two ways to cut them, if they are within this factor.
-FEW_WAVES, CAUSAL_DOUBT_FACTOR = range(256, 768), 1.02
+FEW_WAVES, CAUSAL_DOUBT_FACTOR = range(256, 768), 1.04
 
 
 def candidates(
@@ -35,27 +34,10 @@ def candidates(
 ) -> Iterator[Candidate]:
     """Every option and size of these kernels that can run, with each split worth trying."""
     for sketch in sketches(kernels, problem, gpu, pass_):
-        work_tiles, _, longest = sketch.count(problem)
-        for splits in _splits(sketch, work_tiles, longest):
+        for splits, _ in cuts(sketch, problem, sketch.count(problem)):
             tiles = sketch.tiles._replace(splits=splits)
             if not sketch.kernel.method(pass_).refusal(problem, gpu, tiles):
                 yield sketch.kernel, tiles
-
-
-def _splits(sketch: Sketch, work_tiles: int, iterations: int) -> Sequence[int]:
-    """No split, a few, and those that come nearest to filling a whole number of waves."""
-    if not sketch.can_split or work_tiles >= 3 * sketch.sms * sketch.occupancy:
-        return (1,)
-    counts = _filling(work_tiles, sketch.sms, sketch.occupancy)
-    kept = bisect_left(counts, iterations)
-    return counts if kept == len(counts) else (*counts[:kept], iterations)
-
-
-@cache
-def _filling(work_tiles: int, sms: int, occupancy: int) -> Sequence[int]:
-    slots = sms * occupancy
-    filling = (blocks // work_tiles for blocks in (sms // 2, sms, slots, 2 * slots))
-    return sorted({min(splits, MAX_SPLITS) for splits in (1, 2, 3, 4, *filling) if splits})
 
 
 def quickest_of(options: Sequence[Candidate], problem: Problem, gpu: Gpu, pass_: str) -> Candidate:
@@ -97,10 +79,10 @@ def _remembered(
 ) -> Candidate | None:
     queries_per_sm = problem.batch * problem.heads * problem.n // gpu.sms
     factor = CAUSAL_DOUBT_FACTOR if problem.causal and queries_per_sm in FEW_WAVES else 1.0
-    cuts: dict[tuple[int, int], Candidate] = {}
+    distinct: dict[tuple[int, int], Candidate] = {}
     for kernel, tiles in _nearly_best(kernels, problem, gpu, pass_, factor):
-        cuts.setdefault((tiles.tile_q, tiles.splits), (kernel, tiles))
-    return quickest_of(list(cuts.values())[:2], problem, gpu, pass_) if cuts else None
+        distinct.setdefault((tiles.tile_q, tiles.splits), (kernel, tiles))
+    return quickest_of(list(distinct.values())[:2], problem, gpu, pass_) if distinct else None
 
 
 def _nearly_best(
@@ -121,14 +103,15 @@ def _sketched(
             return  # and so are all that follow
         if sketch.fixed_us + work_us > limit_us or sketch.empty_us > limit_us:
             continue
-        work_tiles, mean, longest = sketch.count(problem)
-        for splits in _splits(sketch, work_tiles, longest):
+        count = sketch.count(problem)
+        for cut in cuts(sketch, problem, count):
+            splits, longest = cut[0], count[2]
             form = sketch if splits == 1 else sketch.split
             if form.empty_us > limit_us:
                 break
             if form.empty_us + -(-longest // splits) * form.paces[1][0] > limit_us:
                 continue
-            time_us = form.time_us(load, work_tiles, mean, longest, splits, limit_us)
+            time_us = form.time_us(load, count, cut, limit_us)
             if time_us < limit_us:
                 limit_us = min(limit_us, time_us * factor)
                 yield time_us, (sketch.kernel, Tiles(*sketch.tiles[:2], splits))

@@ -36,6 +36,9 @@ _TRAITS = tuple(f.name for f in fields(Problem) if f.compare and f.name not in _
 _traits = attrgetter(*_TRAITS)
 
 Launches = list[tuple[StageTraffic, StageTime]]
+# A main launch's work tiles, and their mean and greatest iterations, without splits.
+Count = tuple[int, float, int]
+Cut = tuple[int, int]  # the splits of the longest sequence, and the work tiles that result
 
 
 def launches(
@@ -86,6 +89,7 @@ class Sketch:
         self.kernel, self.tiles, self.sms, self._on = kernel, tiles, gpu.sms, (long, gpu, pass_)
         split = Tiles(*tiles[:2], 2)
         self.can_split = not kernel.method(pass_).refusal(long.problem, gpu, split)
+        self.balances = kernel.method(pass_).balances
         timed = launches(kernel, tiles, long.problem, gpu, pass_)
         counts, time = max(timed, key=lambda launch: launch[0].executed_flops)
         main, pace, self.k, self.occupancy = counts.stage, time.pace, time.constants, time.occupancy
@@ -130,24 +134,24 @@ class Sketch:
         )
         return two
 
-    def time_us(
-        self, load: Load, whole: int, mean: float, longest: int, splits: int, limit_us: float
-    ) -> float:
-        """The pass's time, for what `count` gives. If a bound is over `limit_us`, that bound, or
-        infinity if it only grows with the splits."""
+    def time_us(self, load: Load, count: Count, cut: Cut, limit_us: float) -> float:
+        """The pass's time. If a bound is over `limit_us`, that bound, or infinity if it only grows
+        with the splits."""
         problem, pairs, queries, keys, reads_us = load
+        (whole, mean, longest), (most_splits, work_tiles) = count, cut
+        splits = work_tiles / whole
         sms, occupancy, (a, b, c) = self.sms, self.occupancy, self.growth
         ends_us = (
             self.fixed_us + pairs * self.others_us + queries * self.query_us + keys * self.key_us
         )
-        ends_us += (splits - 2) * (a + queries * b + keys * c)
+        ends_us += (most_splits - 2) * a + (splits - 2) * (queries * b + keys * c)
         burst_us = splits * self.burst_us * (queries if self.main.outer == "query" else keys)
         hbm_us, total = reads_us * self.k.hbm_cost, whole * mean
         card_us = corner(total * self.l2_us, hbm_us, SHARPNESS.card)
         ramp_us = min(self.k.ramp_us, hbm_us)
         if ends_us + max(card_us + ramp_us, pairs * self.pair_us + burst_us) > limit_us:
             return inf
-        work_tiles, average, most = whole * splits, mean / splits, -(-longest // splits)
+        average, most = mean / splits, -(-longest // most_splits)
         turns, slots = -(-work_tiles // sms), sms * occupancy
         blocks = turns if turns < occupancy else occupancy  # on the fullest SM
         each_us, rest_us = self.paces[blocks]
@@ -165,13 +169,12 @@ class Sketch:
             rounds = max(work_tiles / slots, (most + ends) / (average + ends))
             dealt = [Phase(rounds, work_tiles / rounds, blocks)]
         else:
-            launch = (work_tiles, splits, average, ends, sms, occupancy)
+            launch = (work_tiles, most_splits, average, ends, sms, occupancy)
             dealt = [unequal_estimate(self.main, problem, *launch)]
         shares = (average, slowed_us / work_tiles, card_us / work_tiles, 0.0, fill_us)
         return ends_us + run_phases(dealt, self.paces, *shares, ramp_us)[0]
 
-    def count(self, problem: Problem) -> tuple[int, float, int]:
-        """The main launch's work tiles, and their mean and greatest iterations, without splits."""
+    def count(self, problem: Problem) -> Count:
         main = self.main
         tile_q, tile_k = main.tile_q, main.tile_k
         if main.outer == "query":

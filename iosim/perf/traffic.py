@@ -93,6 +93,8 @@ def _padded_width(tensor: Tensor, stage: Stage, problem: Problem) -> int:
 def stage_traffic(stage: Stage, problem: Problem) -> StageTraffic:
     """Count one launch. Each move carries (rows summed over its tiles) x columns x heads."""
     masks = problem.head_masks(stage.heads_per_tile)
+    if stage.queries:
+        masks = [(mask, count) for mask, count in masks if mask.n in stage.queries]
     if not stage.split_keys:
         return _counted(stage, problem, masks, stage.splits)
     alike: dict[int, list[tuple[Mask, int]]] = {}
@@ -151,8 +153,6 @@ def _counted(
 def _batch_visits(stage: Stage, masks: Sequence[tuple[Mask, int]]) -> tuple[Visits, Visits]:
     """What the work tiles hold and what their iterations visit, summed over the batch and heads.
     Heads that share a work tile count as one."""
-    if stage.queries:
-        masks = [(mask, count) for mask, count in masks if mask.n in stage.queries]
     if len(masks) == 1:
         return _visits(stage, *masks[0])
     held, walked = zip(*(_visits(stage, *same) for same in masks), strict=True)
@@ -295,9 +295,10 @@ def peak_memory_bytes(schedule: Schedule) -> int:
     sizes = Sizes(schedule.problem)
     sizes_bytes: dict[str, dict[str, int]] = {"kept": {}, "forward": {}, "backward": {}}
     for stage in schedule.stages:
+        served = Sizes(schedule.served_by(stage)) if stage.queries else sizes  # for partial results
         for _, t, _ in stage.moves:
             held = sizes_bytes[stage.pass_ if t.role == "scratch" else "kept"]
-            if (size := sizes.stored_bytes(t)) > held.get(t.name, 0):
+            if (size := (served if t.parts > 1 else sizes).stored_bytes(t)) > held.get(t.name, 0):
                 held[t.name] = size
     kept, forward, backward = map(sum, map(dict.values, sizes_bytes.values()))
     return kept + max(forward, backward)

@@ -1,7 +1,7 @@
 """How much of the score matrix a tiling visits under a mask, without walking the tiles."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from random import Random
 
 from iosim.core.blocks import Blocks, block_mask_of, merged, tiles_over
@@ -142,8 +142,25 @@ def _full_blocks(mask: Mask, size: int) -> int:
         full -= pairs_up_to(range(rows), range(columns), low // size - 1)
     if mask.blocks and full:
         blocks = mask.blocks.for_tiles(size)
-        full -= block_visits.with_holes(blocks, rows, columns, size, low, high)
+        full -= block_visits.with_holes(blocks, rows, columns, (size, size), (low, high))
     return full
+
+
+def cut_share(problem: Problem, tile_q: int, tile_k: int, heads: int) -> float:
+    """Of the tiles that runs of `heads` visit under a mask function, those that hide a pair."""
+    visited = whole = 0
+    for mask, count in problem.head_masks(heads):
+        assert mask.blocks is not None
+        key = mask, tile_q, tile_k
+        visited += masked_visits(*key)[0] * count
+        whole += mask.blocks.remembered(("whole", *key), partial(_whole_tiles, *key)) * count
+    return 1 - whole / visited if visited else 0.0
+
+
+def _whole_tiles(mask: Mask, tile_q: int, tile_k: int) -> int:
+    rows, columns = ceil_div(mask.n, tile_q), mask.n_kv // tile_k
+    holes = block_visits.with_holes(_blocks(mask, tile_k), rows, columns, (tile_q, tile_k))
+    return rows * columns - holes
 
 
 def visible_pairs(problem: Problem) -> int:

@@ -19,6 +19,7 @@ from iosim.perf.traffic import StageTraffic
 from iosim.perf.visits import loop_lengths
 
 MOST_PLAYED_WAVES = 24  # past this, how a launch ends is too small a part of it to play out
+_TAIL_PIECES = 4  # a varlen launch may wait for HBM at first, and then for its last few blocks
 
 
 class Phase(NamedTuple):
@@ -56,7 +57,9 @@ def deal(
 
     # Play out the last waves. The ones before keep every slot busy, and only their sum matters.
     # Their number is even since, longest first, a slot's lead in one wave is lost in the next.
-    skipped = max(0, work_tiles // slots - 1) // 2 * 2 * slots
+    # In a varlen batch one early work tile may outlast many waves, so more are played.
+    played = MOST_PLAYED_WAVES if problem.lengths else 1
+    skipped = max(0, work_tiles // slots - played) // 2 * 2 * slots
     last = _last_tiles(stage, problem, work_tiles - skipped, ends)
     finish_times = sorted(last[:slots])
     for length in last[slots:]:
@@ -64,7 +67,8 @@ def deal(
     finish_times.sort(reverse=True)
     head_start = (work_tiles * average - sum(last)) / slots if skipped else 0.0
     unlucky = WAVES.unlucky_rank ** unevenness(traffic, problem)
-    return _draining(finish_times, head_start, average, sms, unlucky)
+    pieces = _TAIL_PIECES if problem.lengths else 1
+    return _draining(finish_times, head_start, average, sms, unlucky, pieces)
 
 
 def unevenness(traffic: StageTraffic, problem: Problem) -> float:
@@ -80,6 +84,12 @@ def unevenness(traffic: StageTraffic, problem: Problem) -> float:
         longest = len(stage.visits(problem.sequences[0][0], 0))
     shortfall = 1 - traffic.iterations * stage.splits / (traffic.work_tiles * max(1, longest))
     return float(min(1.0, max(0.0, shortfall) / WAVES.uneven_share))
+
+
+def length_spread(problem: Problem) -> float:
+    """The same for a varlen batch's sequences, so that one more key makes no prediction jump."""
+    each = (problem.lengths or (1,), problem.kv_lengths or (1,))
+    return float(min(1.0, max(1 - min(ns) / max(ns) for ns in each) / WAVES.uneven_share))
 
 
 def is_unequal(stage: Stage, problem: Problem) -> bool:
@@ -98,21 +108,27 @@ def equal_waves(blocks: int, sms: int, occupancy: int, longest: float) -> list[P
 
 
 def _draining(
-    finishes: list[float], head_start: float, average: float, sms: int, unlucky: float
+    finishes: list[float], head_start: float, average: float, sms: int, unlucky: float, pieces: int
 ) -> list[Phase]:
     """Slots that finish at these times, latest first. The last SM to finish loses its blocks one
-    by one, and speeds up each time."""
+    by one, and speeds up each time. Each such stretch is cut into phases: one until a slot
+    finishes, and equal ones after it."""
     phases = []
     start, running = -head_start, len(finishes)
     for occupancy in range(ceil_div(running, sms), 0, -1):
         even_rank = (occupancy - 1) * sms
         share = min(1.0, (len(finishes) - even_rank) / sms)  # of SMs that hold this many blocks
         rank = min(running - 1, round(even_rank * unlucky**share))
-        stop, ending = finishes[rank], finishes[rank:running]
-        if stop > start:
-            blocks = rank + (sum(ending) - start * len(ending)) / (stop - start)
-            phases.append(Phase((stop - start) / average, blocks, occupancy))
-        start, running = stop, max(1, rank)
+        last, ending = finishes[rank], finishes[rank:running]
+        for left in range(pieces)[::-1]:
+            stop = last - (last - ending[-1]) * left / max(1, pieces - 1)
+            if stop > start:
+                spent = sum([min(end, stop) - start for end in ending if end > start])
+                phases.append(
+                    Phase((stop - start) / average, rank + spent / (stop - start), occupancy)
+                )
+                start = stop
+        running = max(1, rank)
     return phases
 
 

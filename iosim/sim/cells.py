@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from iosim.core.masks import Mask, ceil_div
-from iosim.core.problem import Problem
+from iosim.core.problem import MAX_SIZE, Problem
 from iosim.core.schedule import Schedule, Stage, Tensor
 from iosim.errors import LimitError
 from iosim.sim.places import is_row_pass
@@ -50,7 +50,9 @@ _MOVE = _record(
     "sliced",
     "heads",
 )
-_WORK_TILE = _record("sequence", "head", "kv_head", "tile", "split", "slice", "start", "length")
+_WORK_TILE = _record(
+    "sequence", "head", "kv_head", "tile", "split", "parts", "slice", "start", "length"
+)
 
 
 class Launch(NamedTuple):
@@ -191,14 +193,16 @@ def _work_tiles(stage: Stage, problem: Problem) -> tuple[Records, Table]:
     iterations: list[int] = []
     loop_starts: dict[Sequence[int], int] = {}
     rows = []
-    for sequence, head, _, tile, split, column_slice, walk in islice(
+    for sequence, head, mask, tile, split, column_slice, walk in islice(
         stage.work_tiles(problem), count
     ):
         key = walk if isinstance(walk, range) else tuple(walk)
         if key not in loop_starts:
             loop_starts[key] = len(iterations)
             iterations.extend(walk)
-        rows.append((sequence, head, 0, tile, split, column_slice, loop_starts[key], len(walk)))
+        parts = ceil_div(mask.n_kv, stage.split_keys) if stage.split_keys else MAX_SIZE
+        loop = loop_starts[key], len(walk)
+        rows.append((sequence, head, 0, tile, split, parts, column_slice, *loop))
 
     shifts = np.arange(0, all_heads, group_heads)
     work_tiles = np.tile(np.array(rows, dtype=_WORK_TILE), len(shifts))

@@ -115,7 +115,8 @@ def _transfer(
         access(cache, move["kind"], cell, move["element_bytes"], move["tensor"], partition)
         return
 
-    # There is a matrix for each head and part. A split takes only its own part.
+    # There is a matrix for each head and part. A split takes only its own part, and a short
+    # sequence may not have them all.
     matrix, stride = head * move["parts"], 1
     if launch.is_split and move["parts"] > 1:
         matrix, stride = matrix + work["split"], move["parts"]
@@ -126,6 +127,8 @@ def _transfer(
                 size = _extent(rows, row) * _extent(columns, column) * move["element_bytes"]
                 access(cache, move["kind"], cell + column, size, move["tensor"], partition)
         matrix += stride
+        if matrix % move["parts"] == work["parts"]:
+            matrix += move["parts"] - work["parts"]
 
 
 @inlined

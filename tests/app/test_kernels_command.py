@@ -1,6 +1,8 @@
 """`iosim kernels`."""
 
-from iosim import Problem, predict
+from iosim import Problem, load_gpu, predict
+from iosim.algorithms import lookup
+from iosim.studies.kernels import line_up, lineup_text
 
 
 def names(entries):
@@ -31,8 +33,11 @@ def test_sdpa_gets_a_window_as_a_dense_mask_and_a_users_file_takes_part(cli, tmp
     assert flops["torch-cudnn"] == 4 * 4096**2 * 64 > 5 * flops[str(mine)]
 
 
-def test_a_checked_kernel_that_is_clearly_slower_does_not_lead_the_answer(cli):
-    shape = "--d 128 --heads 32 --kv-heads 8 --causal --page-size 16"
-    shape += " --lengths 512,1,1,1 --kv-lengths 4096,3000,3000,100"
-    text = " ".join(cli(f"kernels {shape}").out.split())
+def test_a_checked_kernel_that_is_clearly_slower_does_not_lead_the_answer():
+    lengths = {"lengths": (512, 1, 1, 1), "kv_lengths": (4096, 3000, 3000, 100)}
+    call = Problem(d=128, heads=32, kv_heads=8, causal=True, page_size=16, **lengths)
+    lineup = line_up(call, gpu := load_gpu("h100"))
+    libraries = [one for one in lineup.kernels if not lookup(one.algorithm).runnable]
+    blocks = lineup_text(lineup._replace(kernels=libraries), call, gpu, explain=False)
+    text = " ".join(" ".join(blocks).split())
     assert "flash-attn is predicted fastest, though that is unchecked. flashinfer is" in text

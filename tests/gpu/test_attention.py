@@ -102,6 +102,60 @@ def test_bad_calls(shapes, options, message):
 
 
 @gpu
+@pytest.mark.parametrize(("d", "d_v", "kv_heads"), [(128, 128, 2), (576, 512, 1)])
+@pytest.mark.parametrize("lengths", [None, (1, 150, 4, 1)])
+def test_a_paged_cache_whose_unused_slots_hold_nan(lengths, d, d_v, kv_heads):
+    import cupy
+
+    kv_lengths, page, pages = (1500, 150, 37, 1), 16, 120
+    counts = lengths or (1,) * 4
+    q = normal(sum(counts), 16, d)
+    k, v = (np.full((pages * page, kv_heads, width), np.nan, np.float16) for width in (d, d_v))
+    free, table, expected = list(np.random.default_rng(0).permutation(pages)), [], []
+    for own, n_kv in zip(np.split(q, np.cumsum(counts)[:-1]), kv_lengths, strict=True):
+        row = [free.pop() for _ in range(0, n_kv, page)]
+        table.append(row + [-1] * (100 - len(row)))
+        slots = [row[key // page] * page + key % page for key in range(n_kv)]
+        k[slots] = normal(n_kv, kv_heads, d, seed=n_kv)
+        v[slots] = k[slots, :, :d_v] if d_v < d else normal(n_kv, kv_heads, d, seed=n_kv + 1)
+        found = exact(*(x.swapaxes(0, 1) for x in (own, k[slots], v[slots])), causal=True)
+        expected.append(found.swapaxes(0, 1))
+    k, v = (cupy.asarray(pool).reshape(pages, page, kv_heads, -1) for pool in (k, v))
+    options = {"page_table": table, "lengths": lengths, "kv_lengths": kv_lengths, "causal": True}
+    out = iosim.attention(cupy.asarray(q), k, k[..., :d_v] if d_v < d else v, **options)
+    np.testing.assert_allclose(out.get(), np.concatenate(expected), atol=4e-3)
+
+
+@gpu
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"kv_lengths": None}, "needs `kv_lengths`"),
+        ({"kv_lengths": [8, 13]}, "the 4 pages of 4 tokens"),
+        ({"page_table": [[0, 1, 2], [3, 5, -1]]}, "names page 5"),
+        ({"kv_lengths": [8, 9]}, "names page -1"),
+        ({"page_table": [[0.0, 1, 2], [3, 4, 0]]}, "integers"),
+        ({"page_table": [[0, 1], [2]]}, "Pad its rows"),
+        ({"lengths": [1, 2]}, "add up to 3"),
+    ],
+)
+def test_bad_page_tables(options, message):
+    good = {"page_table": [[0, 1, 2], [3, 4, -1]], "kv_lengths": [8, 5]}
+    with pytest.raises(iosim.InputError, match=message):
+        run(normal(2, 2, 64), *[normal(5, 4, 2, 64)] * 2, **good | options)
+
+
+@gpu
+def test_a_narrow_v_that_is_a_view_of_k_runs_on_any_kernel():
+    import cupy
+
+    q, k = normal(2, 150, 192), normal(2, 150, 192, seed=1)
+    keys = cupy.asarray(k)
+    out = iosim.attention(cupy.asarray(q), keys, keys[..., :128], algorithm="flash2")
+    np.testing.assert_allclose(out.get(), exact(q, k, k[..., :128]), atol=2e-3)
+
+
+@gpu
 def test_bad_formats_and_layouts():
     import cupy
 
@@ -160,8 +214,6 @@ def test_fp8_cache_from_pytorch():
 @gpu
 def test_a_mask_function_changed_scores_and_a_narrower_v():
     torch = pytest.importorskip("torch")
-    if device.card().compute_capability != (9, 0):
-        pytest.skip("only flash3 takes V of its own width")
     torch.manual_seed(0)
     q, k, v = (torch.randn(2, 4, 300, d, device="cuda").half() for d in (192, 192, 128))
     sinks, index = torch.arange(4.0, device="cuda") + 2, torch.arange(300, device="cuda")

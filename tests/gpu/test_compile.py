@@ -59,6 +59,10 @@ def test_every_kernel_compiles_for_hopper_without_spills():
         wanted += builds("h100", "flash3", large(d, pass_="both"))
     wanted += builds("h100", "flash3", decoding(96), splits=2)
     wanted += builds("h100", "flash3", large(96, kv_heads=4, pass_="backward"), splits=2)
+    for name in ("flash3", "decode"):
+        wanted += builds("h100", name, decoding(128, page_size=16), splits=40)
+    for name in ("latent", "decode"):
+        wanted += builds("h100", name, decoding(576, d_v=512, latent=True, page_size=64), splits=20)
     plain = {"BF16": 0, "FP8": 0, "THREADS": 256, "MIN_BLOCKS": 1}
     wanted.append(("random_normal", plain, "sm_90a"))
 
@@ -74,12 +78,13 @@ def test_portable_kernels_compile_for_other_cards(card):
     wanted = builds(card, "flash2", large(128, dtype="bf16", pass_="both"))
     wanted += builds(card, "naive", large(64)) + builds(card, "flash1", large(64))
     wanted += builds(card, "decode", decoding(64, kv_dtype="fp8"))
-    assert len(logs(wanted)) >= 10
+    wanted += builds(card, "decode", decoding(576, d_v=512, latent=True, page_size=16))
+    assert len(logs(wanted)) >= 11
 
 
 @pytest.mark.parametrize("name", ["flash2", "flash3", "decode"])
 def test_mask_functions_and_changes_to_the_scores_compile(name):
-    changes = {"softcap": 30, "alibi": True, "sinks": True, "d_v": 64 if name == "flash3" else 128}
+    changes = {"softcap": 30, "alibi": True, "sinks": True, "d_v": 64, "page_size": 1}
     problem = Problem(256, 128, mask=lambda b, h, q, kv: (q + kv) % 3 > 0, **changes)
     assert len(logs(builds("h100", name, problem, splits=2))) == 2
 

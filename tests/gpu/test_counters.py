@@ -4,13 +4,16 @@ import json
 import os
 import pickle
 import sys
+import threading
 
 import pytest
 
+from iosim.core.mask_function import MaskFile
 from iosim.core.problem import Problem
 from iosim.gpu import counters
 from iosim.gpu.counters import Counters, CountersUnavailableError, read_counters
 from iosim.hardware.datasheet import load_gpu
+from iosim.perf.cost import cost
 from iosim.perf.planner import plan
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="the stand-in is a script")
@@ -84,6 +87,22 @@ def test_one_process_counts_all_calls_and_sums_each_calls_kernels(ncu, schedule,
     assert pickle.loads((tmp_path / "jobs").read_bytes()) == dict.fromkeys((0, 2, 3), schedule)
 
 
+def test_a_mask_function_reaches_the_worker(ncu, tmp_path):
+    ncu(export([flush(0), ("flash2", 1, 1, 1, 1, 1, 1)]))
+    (path := tmp_path / "masks.py").write_text("GAP = 3\nodd = lambda b, h, q, kv: q % GAP > 0\n")
+    problem = Problem(300, 64, mask=MaskFile(path)["odd"])
+    read_counters([plan(problem, load_gpu("h100"), "flash2")])
+    received = pickle.loads((tmp_path / "jobs").read_bytes())[0].problem
+    assert cost(plan(received, load_gpu("h100"), "flash2")).flops == 200 * 300 * 4 * 64
+
+
+def test_a_mask_function_that_cannot_be_sent_is_named(ncu):
+    lock = threading.Lock()
+    problem = Problem(300, 64, mask=lambda b, h, q, kv: q % 3 > lock.locked())
+    with pytest.raises(CountersUnavailableError, match="mask function cannot be sent"):
+        read_counters([plan(problem, load_gpu("h100"), "flash2")])
+
+
 def test_a_card_that_needs_two_passes_repeats_the_program_and_not_the_kernel(ncu, schedule):
     runs = ncu(export([flush(0), ("flash2", 1, 1, 1, 1, 1, 1)], passes=2))
     read_counters([schedule])
@@ -117,7 +136,6 @@ def test_a_failure_is_one_line_of_advice(ncu, schedule, out, status, err, advice
 @pytest.mark.gpu
 def test_a_real_call_reads_its_inputs_once_from_hbm_and_its_tiles_from_l2():
     from iosim.gpu.cards import choose_gpu
-    from iosim.perf.cost import cost
 
     schedules = [plan(Problem(n, 128, heads=8), choose_gpu(), "flash2") for n in (2048, 4096)]
     try:

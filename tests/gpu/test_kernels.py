@@ -119,12 +119,13 @@ def test_awkward_lengths_under_every_mask(name, pass_, d):
         assert_right(scheduled(name, problem, fixed_tiles(name, problem)))
 
 
+@pytest.mark.parametrize(("page_size", "tiles"), [(None, None), (16, Tiles(128, 64, 2))])
 @pytest.mark.parametrize("name", ["flash2:decode=16", "flash3:decode=1"])
-def test_a_mixed_batch_in_two_parts(name):
+def test_a_mixed_batch_in_two_parts(name, page_size, tiles):
     lengths = {"lengths": (1, 300, 3, 1, 130), "kv_lengths": (4000, 300, 2500, 77, 700)}
-    problem = Problem(d=128, heads=8, kv_heads=2, causal=True, **lengths)
+    problem = Problem(d=128, heads=8, kv_heads=2, causal=True, page_size=page_size, **lengths)
     try:
-        schedule = plan(problem, choose_gpu(), name).for_arrays_of(problem)
+        schedule = plan(problem, choose_gpu(), name, tiles).for_arrays_of(problem)
     except InputError as error:
         pytest.skip(str(error))
     assert schedule.parts
@@ -167,6 +168,17 @@ def test_split_keys(name):
         assert_tally_matches(schedule)
 
 
+@pytest.mark.parametrize(
+    ("n", "d", "splits"), [(1, 64, 9), (3, 128, 40), (1, 200, 150), (5, 192, 17)]
+)
+def test_groups_of_threads_combine_many_splits(n, d, splits):
+    shape = {"lengths": (n, 1), "kv_lengths": (5000, 300), "d_v": d, "heads": 4, "kv_heads": 2}
+    schedule = scheduled("decode", Problem(d=64, **shape), (1, 32), splits)
+    assert schedule.stages[1].part_groups > 1
+    assert_right(schedule)
+    assert_tally_matches(schedule)
+
+
 def by_head_and_sequence(b, h, q, kv):
     return (abs(q - kv) < 40 * (1 + h) + 90 * b) & (q % 7 != 3)
 
@@ -199,11 +211,59 @@ def test_top_left_in_both_passes(name):
 
 
 @pytest.mark.parametrize(("d", "d_v", "splits"), [(192, 128, 1), (192, 128, 3), (40, 104, 2)])
-def test_values_of_their_own_width(d, d_v, splits):
+@pytest.mark.parametrize("name", ["flash2", "flash3", "decode"])
+def test_values_of_their_own_width(name, d, d_v, splits):
     problem = Problem(d=d, d_v=d_v, heads=2, causal=True, **VARIED)
-    schedule = scheduled("flash3", problem, (128, 128), splits)
+    schedule = scheduled(name, problem, fixed_tiles(name, problem), splits)
     assert_right(schedule)
     assert_tally_matches(schedule)
+
+
+@pytest.mark.parametrize(
+    ("page_size", "shape", "splits"),
+    [
+        (1, {"d": 128, "causal": True, **VARIED}, 3),
+        (16, {"d": 128, "window": 100, **VARIED}, 1),
+        (8, {"d": 80, "n": 200, "n_kv": 1000, "batch": 2}, 1),
+        (3, {"n": 70, "n_kv": 701, "batch": 3, "d": 60, "sinks": True}, 2),
+        (200, {"d": 192, "d_v": 128, "mask": by_head_and_sequence, **VARIED}, 1),
+    ],
+)
+@pytest.mark.parametrize("name", ["flash2", "flash3", "decode"])
+def test_a_paged_cache(name, page_size, shape, splits):
+    problem = Problem(heads=6, kv_heads=2, page_size=page_size, **shape)
+    schedule = scheduled(name, problem, fixed_tiles(name, problem), splits)
+    assert_right(schedule)
+    assert_tally_matches(schedule)
+
+
+@pytest.mark.parametrize("d", [64, 128])
+def test_a_paged_cache_in_fp8(d):
+    lengths = {"lengths": (1, 1, 1), "kv_lengths": (2053, 9, 700)}
+    problem = Problem(d=d, heads=8, kv_heads=2, kv_dtype="fp8", page_size=16, **lengths)
+    schedule = scheduled("decode", problem, splits=5)
+    assert_right(schedule)
+    assert_tally_matches(schedule)
+
+
+@pytest.mark.parametrize(
+    ("shape", "splits"),
+    [
+        ({"heads": 128, "page_size": 64, "lengths": (1, 1, 1), "kv_lengths": (1031, 5, 300)}, 4),
+        ({"heads": 16, "page_size": 1, "lengths": (2, 7), "kv_lengths": (500, 129)}, 1),
+        ({"heads": 20, "n": 1, "n_kv": 777, "batch": 2}, 3),
+        ({"heads": 16, "n": 1, "n_kv": 5000, "page_size": 16, "sinks": True}, 70),
+        ({"heads": 8, "n": 40, "n_kv": 333, "d": 288, "d_v": 256, "softcap": 2.0}, 1),
+        ({"heads": 8, "n": 3, "n_kv": 333, "d": 400, "d_v": 384, "page_size": 24}, 2),
+    ],
+)
+@pytest.mark.parametrize("name", ["latent", "decode"])
+def test_latent_attention(name, shape, splits):
+    problem = Problem(**{"d": 576, "d_v": 512} | shape, latent=True, kv_heads=1, causal=True)
+    schedule = scheduled(name, problem, splits=splits)
+    assert_right(schedule)
+    assert_tally_matches(schedule)
+    assert "V" not in tally(schedule)
 
 
 @pytest.mark.parametrize("d", [48, 128, 256])

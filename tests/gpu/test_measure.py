@@ -77,6 +77,19 @@ def test_time_grows_with_the_work():
 
 
 @gpu
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--n 1 --n-kv 3000 --d 576 --d-v 512 --latent --heads 16 --kv-heads 1 --page-size 64",
+        "--lengths 300,1,1 --kv-lengths 700,4000,90 --d 128 --heads 8 --causal --page-size 1",
+    ],
+)
+def test_compare_times_the_tiled_kernel_on_a_paged_cache(cli, flags):
+    tiled = cli(f"compare {flags} --json").json["algorithms"]["tiled"]
+    assert tiled["measured_source"] == "live"
+
+
+@gpu
 def test_each_ablation_runs_and_passes_its_check():
     found = {row.name: row for row in ablate(Problem(512, 64, heads=32), choose_gpu())}
     assert len(found) == 5

@@ -11,6 +11,7 @@ import pytest
 RAGGED = {"n": 197, "n_kv": 331, "heads": 4, "kv_heads": 2}
 VARIED = {"lengths": (1, 300, 129), "kv_lengths": (77, 300, 2), "heads": 2, "causal": True}
 SPARSE = {"mask": lambda b, h, q, kv: abs(q - kv) < 50 * (1 + h), "sinks": True}
+LATENT = {"n": 1, "n_kv": 531, "d": 576, "d_v": 512, "latent": True, "heads": 16, "kv_heads": 1}
 CASES = [
     ("naive", {"d": 72, "pass_": "both", "causal": True, **RAGGED}, 1),
     ("naive", {"n": 2, "n_kv": 66001, "d": 64}, 1),
@@ -23,6 +24,10 @@ CASES = [
     ("flash3", {"d": 88, "pass_": "backward", **RAGGED}, 2),
     ("flash3", {"n": 5, "n_kv": 331, "d": 80, "heads": 7, "kv_heads": 1}, 2),
     ("flash3", {"d": 192, "d_v": 128, **RAGGED, **SPARSE}, 2),
+    ("flash3", {"d": 128, "page_size": 1, **VARIED}, 2),
+    ("latent", {"page_size": 16, **LATENT}, 3),
+    ("decode", {"page_size": 5, **LATENT}, 9),
+    ("flash2", {"d": 192, "d_v": 128, "page_size": 16, **VARIED}, 1),
     ("flash3", {"n": 130, "d": 256, "heads": 70}, 1),
     ("flash3", {"d": 128, "dtype": "fp8", **RAGGED}, 1),
     ("decode", {"n": 1, "n_kv": 1031, "d": 128, "heads": 8, "kv_heads": 2}, 3),

@@ -17,6 +17,9 @@ PROBLEM = Problem(4096, 128, heads=16)
         (PROBLEM, "v100", "tiled", "compute capability 8.0 or later, and v100 has 7.0"),
         (PROBLEM, "h100", "torch-cudnn", "other people's kernels"),
         (replace(PROBLEM, d=512), "h100", "tiled", "d up to 256"),
+        (Problem(1, 576, d_v=320, latent=True), "h100", "tiled", "384 or 512"),
+        (Problem(1, 576, d_v=512, latent=True, kv_dtype="fp8"), "h100", "tiled", "V of its own"),
+        (Problem(256, 64, dtype="fp8", page_size=16), "h100", "tiled", "needs queries in fp16"),
         (Problem(64, 64, dtype="fp32"), "h100", "tiled", "not fp32"),
         (Problem(64, 64, dtype="fp8"), "h100", "naive", "Only flash3"),
         (Problem(64, 64, kv_dtype="fp8"), "h100", "flash2", "Only decode"),
@@ -24,6 +27,14 @@ PROBLEM = Problem(4096, 128, heads=16)
 )
 def test_what_has_no_kernel_says_why(problem, card, algorithm, reason):
     assert reason in sources.why_no_kernel(plan(problem, load_gpu(card), algorithm))
+
+
+@pytest.mark.parametrize("card", ["a100-40gb", "rtx4090", "h100", "b200"])
+@pytest.mark.parametrize("n", [1, 2, 300])
+def test_latent_attention_has_a_kernel_on_every_card(card, n):
+    problem = Problem(n, 576, d_v=512, latent=True, n_kv=5000, heads=128, kv_heads=1, page_size=64)
+    schedule = sources.with_a_kernel(plan(problem, load_gpu(card)), "tiled")
+    assert sources.why_no_kernel(schedule) is None
 
 
 @pytest.mark.parametrize("card", ["a100-40gb", "rtx4090", "h100", "b200"])

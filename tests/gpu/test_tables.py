@@ -28,7 +28,7 @@ def test_lists_and_patterns_give_back_the_mask(name, tiles, shape):
     given = Problem(d=64, heads=4, kv_heads=2, **shape)
     schedule = build(name, given, load_gpu("h100"), Tiles(*tiles)).for_arrays_of(given)
     problem, stage = schedule.problem, schedule.stages[0]
-    (_, _, starts, entries, words), (by_sequence, by_head) = on_host(stage, problem)
+    (_, starts, entries, words), (by_sequence, by_head) = on_host(stage, problem)
     words = words.reshape(-1, stage.heads_per_tile, stage.tile_q, 4)
     key = np.arange(stage.tile_k)
     bit = (key // 8 * 2 + key % 2).astype(np.uint64)

@@ -53,13 +53,17 @@ def test_a_users_fit_records_its_widths(cli, tmp_path):
 
 @pytest.mark.parametrize("algorithm", ["tiled", "flash2", "flash3", "decode"])
 @pytest.mark.parametrize("form", sorted(FORMS.keys() - {"top_left"}))
-def test_our_kernels_claim_no_fit_on_a_form(form, algorithm):
+def test_our_kernels_claim_a_fit_only_on_the_forms_that_they_were_timed_on(form, algorithm):
     values = {"d_v": 64, "page_size": 16, "softcap": 30, "dropout": 0.1}
     values["mask"] = lambda b, h, q, kv: (q + kv) % 512 < 300
     problem = Problem(1024, 128, heads=16, **{form: values.get(form, True)})
     cost = iosim.predict(problem, "h100", algorithm)
-    assert cost.evidence == "unchecked"
-    assert cost.predicted_high_us > cost.predicted_us / (1 - 0.21)  # the worst error seen on them
+    member = cost.schedule.algorithm
+    timed = {"flash3": {"d_v", "page_size", "mask", "softcap", "alibi", "sinks"}}
+    timed |= {"flash2": {"page_size"}}
+    assert cost.evidence == ("fitted" if form in timed.get(member, ()) else "unchecked")
+    if cost.evidence == "unchecked":
+        assert cost.predicted_high_us > cost.predicted_us / (1 - 0.21)  # the worst error seen
 
 
 def test_sdpa_is_a_rival_under_a_window_only_with_a_dense_mask():

@@ -13,6 +13,7 @@ from iosim.core.measurements import SHAPE_COLUMNS, problem_cells, read_rows
 from iosim.core.problem import FORMS
 from iosim.formats.csvfile import write_table
 from iosim.gpu.sources import why_no_kernel
+from iosim.perf.visits import cut_share
 from iosim.sim.changes import alibi_slopes
 
 EACH_FORM = {
@@ -195,3 +196,61 @@ def test_a_block_mask_on_a_billion_tokens():
     cost = iosim.predict(Problem(2**30, 64, causal=True, block_mask=mask), "h100")
     assert cost.flops == 256 * (2 * 2**56 + 3 * 2**27 * (2**28 + 1))
     assert cost.partial_blocks == 3
+
+
+def test_a_varlen_batch_is_split_by_each_sequences_keys():
+    shape = {"d": 64, "heads": 8, "kv_heads": 2, "page_size": 16}
+    problem = Problem(lengths=(1, 1, 1), kv_lengths=(100, 6400, 1300), **shape)
+    run = iosim.simulate(problem, "h100", "decode", tiles=(1, 64, 10), cache=True)
+    cost = iosim.predict(problem, "h100", "decode", tiles=(1, 64, 10))
+    loops = [len(work.iterations) for work in run.schedule.stages[0].work_tiles(problem.normal())]
+    assert loops == [10] * 2 * 10 + [7] * 2 * 3 + [2] * 2
+    assert tensor(cost, "O_part").l2_read_bytes == (10 + 3 + 1) * 8 * 64 * 4
+    assert run.failure is None and run.max_error < 1e-12
+    assert run.cache.l2_read_bytes == cost.l2_read_bytes
+
+
+def test_one_long_cache_among_short_ones_is_shared_out():
+    shape = {"d": 128, "heads": 8, "kv_heads": 1, "page_size": 16}
+    problem = Problem(lengths=[1] * 1000, kv_lengths=[200_000] + [200] * 999, **shape)
+    cost = iosim.predict(problem, "h100")
+    assert cost.predicted_us < 1.5 * cost.roofline_us
+
+
+def test_a_mixed_batchs_partial_results_have_no_rows_for_its_prefill():
+    shape = {"d": 128, "heads": 8, "kv_heads": 1, "causal": True}
+    problem = Problem(lengths=(8192, 1, 1), kv_lengths=(8192, 50_000, 50_000), **shape)
+    cost = iosim.predict(problem, "h100", "flash3:decode=1")
+    long, short = (part.tiles.splits for part in cost.schedule.parts)
+    assert long == 1 < short
+    assert cost.peak_memory_bytes == cost.compulsory_bytes + short * 2 * 8 * (128 + 1) * 4
+
+
+@pytest.mark.parametrize("gpu", ["h100", "a100-80gb"])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"n": 1, "d": 576, "d_v": 512, "latent": True, "kv_heads": 1, "page_size": 64},
+        {"n": 1, "d": 128, "kv_heads": 8, "page_size": 1, "kv_dtype": "fp8"},
+        {"n": 2000, "d": 192, "d_v": 128, "causal": True, "page_size": 16},
+    ],
+)
+def test_the_default_plan_of_a_serving_form_has_a_kernel(shape, gpu):
+    cost = iosim.predict(Problem(n_kv=5000, batch=4, heads=32, **shape), gpu)
+    assert why_no_kernel(cost.schedule) is None
+
+
+def test_the_share_of_tiles_that_a_function_cuts_equals_a_count_of_them():
+    def function(b, h, q, kv):
+        return (abs(q - kv) < 200 + 90 * h) & (kv % 500 != 7)
+
+    problem, index = Problem(700, 64, heads=4, mask=function).normal(), np.arange(700)
+    kept = function(0, np.arange(4)[:, None, None], index[:, None], index)
+    tiles = [
+        kept[head : head + 2, row : row + 48, key : key + 80]
+        for head in (0, 2)
+        for row in range(0, 700, 48)
+        for key in range(0, 700, 80)
+    ]
+    cut = [tile.shape[-1] < 80 or not tile.all() for tile in tiles if tile.any()]
+    assert 0 < cut_share(problem, 48, 80, 2) == pytest.approx(np.mean(cut)) != 1

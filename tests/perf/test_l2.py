@@ -87,13 +87,13 @@ def draw(rng):
 
 @pytest.mark.parametrize("algorithm", list(ALGORITHMS))
 def test_hbm_lies_between_the_inputs_and_the_tile_count(algorithm):
-    rng = random.Random(algorithm)
+    rng, hopper = random.Random(algorithm), ("flash3", "latent")
     for _ in range(60):
         problem, gpu = (
             draw(rng),
-            H100 if algorithm in ("flash3", "torch-flex") else rng.choice(all_gpus()),
+            H100 if algorithm in (*hopper, "torch-flex") else rng.choice(all_gpus()),
         )
-        if algorithm == "flash3" or not (ALGORITHMS[algorithm].backward or algorithm == "tiled"):
+        if algorithm in hopper or not (ALGORITHMS[algorithm].backward or algorithm == "tiled"):
             problem = replace(problem, pass_="forward")
         schedule = plan(problem, gpu, algorithm)
         moved = tensor_traffic(schedule.stages, problem)

@@ -1,0 +1,59 @@
+"""The ways to split a kernel's main loop that are worth weighing."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from functools import cache
+
+from iosim.algorithms.layout import splits_by_length
+from iosim.algorithms.method import MAX_SPLITS
+from iosim.core.masks import ceil_div
+from iosim.core.problem import Problem
+from iosim.perf.sketch import Count, Cut, Sketch
+
+_MOST_WAVES = 3  # a launch of equal work tiles that is longer has too short a tail to gain
+
+
+def cuts(sketch: Sketch, problem: Problem, count: Count) -> Sequence[Cut]:
+    """No split, a few, and those that come nearest to filling a whole number of waves."""
+    work_tiles, _, iterations = count
+    if sketch.can_split and sketch.balances and splits_by_length(problem):
+        return _by_length(sketch, problem, count)
+    if not sketch.can_split or work_tiles >= _MOST_WAVES * sketch.sms * sketch.occupancy:
+        return ((1, work_tiles),)
+    found = _filling(work_tiles, sketch.sms, sketch.occupancy)
+    kept = bisect_left(found, (iterations,))
+    return found if kept == len(found) else (*found[:kept], (iterations, iterations * work_tiles))
+
+
+@cache
+def _filling(work_tiles: int, sms: int, occupancy: int) -> Sequence[Cut]:
+    filling = (blocks // work_tiles for blocks in _wave_sizes(sms, occupancy))
+    counts = {min(splits, MAX_SPLITS) for splits in (1, 2, 3, 4, *filling) if splits}
+    return [(splits, splits * work_tiles) for splits in sorted(counts)]
+
+
+def _wave_sizes(sms: int, occupancy: int) -> tuple[int, ...]:
+    return sms // 2, sms, sms * occupancy, 2 * sms * occupancy
+
+
+def _by_length(sketch: Sketch, problem: Problem, count: Count) -> Sequence[Cut]:
+    """In a varlen batch a split has at most so many keys. Beside filling waves, those may be all
+    of a block's even share of the work, or a part of it."""
+    (whole, mean, longest), main = count, sketch.main
+    heads = problem.heads // main.heads_per_tile
+    sizes = [
+        (main.outer_tiles(m) * heads, ceil_div(m.n_kv, main.tile_k)) for m, _ in problem.sequences
+    ]
+
+    @cache
+    def work_tiles(splits: int) -> int:
+        most = ceil_div(longest, splits)
+        return sum([tiles * -(-iterations // most) for tiles, iterations in sizes])
+
+    able = range(1, min(longest, MAX_SPLITS) + 1)
+    waves = (blocks for blocks in _wave_sizes(sketch.sms, sketch.occupancy) if blocks > whole)
+    found = {bisect_left(able, blocks + 1, key=work_tiles) for blocks in waves}
+    share = whole * mean / (sketch.sms * sketch.occupancy)
+    found |= {min(able[-1], round(longest * parts / share)) for parts in (1, 2, 3)}
+    fewest = {ceil_div(longest, ceil_div(longest, splits)) for splits in found | {1} if splits}
+    return [(splits, work_tiles(splits)) for splits in sorted(fewest)]
