@@ -63,8 +63,9 @@ def stages(problem: Problem, gpu: Gpu, tiles: Tiles) -> tuple[Stage, ...]:
     threads = (consumers * column_groups(problem) + 1) * WARPGROUP
     registers = min(255, 65536 // threads // 8 * 8)  # at launch: the producer then gives some up
     room = shared_bytes(problem, gpu, tiles)
-    how = not problem.latent, layout.page_box(problem, tiles.tile_k) % _SWIZZLE_ROWS > 0
-    block = Block(threads, room, registers, "wgmma", _pipeline_stages(problem), *how)
+    overlapped = not problem.latent
+    gathers = layout.page_box(problem, tiles.tile_k) % _SWIZZLE_ROWS > 0
+    block = Block(threads, room, registers, "wgmma", _pipeline_stages(problem), overlapped, gathers)
     work = flash2.iteration_work(problem, tiles, widths, consumers)
     if handed := _handover_bytes(problem, tiles):
         work = work._replace(

@@ -45,8 +45,11 @@ def clear(problem: Problem) -> Stage:
 def combine(problem: Problem, parts: int) -> Stage:
     """O is the mean of the partial outputs, weighted by exp(LSE_part). A lone one is in fp32."""
     size = partial_bytes(problem) if parts > 1 else 4
-    moves, block = (load(*partial_results(parts, size)), results(problem)), Block(32 * size, 0, 64)
-    return _row_stage("combine", "combine", problem, *moves, "forward", block, 16 // size)
+    moves = load(*partial_results(parts, size)), results(problem)
+    block = Block(threads=32 * size, registers=64)
+    return _row_stage(
+        "combine", "combine", problem, *moves, block=block, columns_per_thread=16 // size
+    )
 
 
 def in_groups(combine: Stage, problem: Problem, gpu: Gpu) -> Stage:

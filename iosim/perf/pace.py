@@ -221,14 +221,12 @@ def _partial_share(problem: Problem) -> float:
 def _load_us(stage: Stage, loop_bytes: float, us_per_byte: float, problem: Problem) -> float:
     """Rows that start in the middle of a 32-byte sector, as at d=40 or 72, load one by one. So do
     those that a producer gathers."""
-    row_bytes, load_us = problem.d * problem.kv_element_bytes, loop_bytes * us_per_byte
     if stage.block.gathers:
-        return (
-            float(stage.tile_k * LOADS.gathered_key_ns + loop_bytes / LOADS.gathered_gb_per_s) / 1e3
-        )
-    return load_us + (
-        loop_bytes / row_bytes * LOADS.misaligned_row_ns / 1e3 if row_bytes % 32 else 0.0
-    )
+        gather_ns = stage.tile_k * LOADS.gathered_key_ns + loop_bytes / LOADS.gathered_gb_per_s
+        return float(gather_ns) / 1e3
+    row_bytes = problem.d * problem.kv_element_bytes
+    misaligned_ns = loop_bytes / row_bytes * LOADS.misaligned_row_ns if row_bytes % 32 else 0.0
+    return loop_bytes * us_per_byte + misaligned_ns / 1e3
 
 
 def iteration_outputs(stage: Stage, problem: Problem) -> float:
