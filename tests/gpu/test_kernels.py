@@ -1,5 +1,6 @@
 """Every kernel, against the float64 reference and against its schedule's counts."""
 
+import random
 from dataclasses import replace
 
 import numpy as np
@@ -264,6 +265,35 @@ def test_latent_attention(name, shape, splits):
     assert_right(schedule)
     assert_tally_matches(schedule)
     assert "V" not in tally(schedule)
+
+
+def random_forms(seed):
+    rng = random.Random(seed)
+    heads, kv_heads = rng.choice([(1, 1), (4, 4), (6, 2), (7, 1), (16, 2)])
+    d, d_v = rng.choice([*((d, d) for d in (24, 64, 72, 128, 256)), (192, 128), (64, 96)])
+    shape = {"d": d, "d_v": d_v, "heads": heads, "kv_heads": kv_heads}
+    if rng.random() < 0.25:
+        shape = {"d": 576, "d_v": 512, "latent": True, "heads": 8 * heads, "kv_heads": 1}
+    lengths = [rng.choice([1, 1, rng.randint(2, 20), rng.randint(21, 300)]) for _ in range(4)]
+    keys = [rng.choice([rng.randint(1, 200), rng.randint(201, 5000)]) for _ in lengths]
+    count = rng.randint(1, 4)
+    if rng.random() < 0.6:
+        shape |= {"lengths": lengths[:count], "kv_lengths": keys[:count]}
+    else:
+        shape |= {"n": lengths[0], "n_kv": keys[0], "batch": count}
+    masks = [*MASKS, {"causal": True, "top_left": True}, {"mask": by_head_and_sequence}]
+    changes = [{}, {}, {"softcap": 3.0}, {"alibi": True}, {"sinks": True}]
+    page_size = rng.choice([None, 1, 5, 8, 16, 48, 64, 1000])
+    shape |= rng.choice(masks) | rng.choice(changes)
+    return Problem(**shape, page_size=page_size, dtype=rng.choice(["fp16", "bf16"]))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_default_plan_on_random_forms(seed):
+    problem = random_forms(seed)
+    schedule = sources.with_a_kernel(plan(problem, choose_gpu()), "tiled").for_arrays_of(problem)
+    assert_right(schedule)
+    assert_tally_matches(schedule)
 
 
 @pytest.mark.parametrize("d", [48, 128, 256])
