@@ -220,10 +220,10 @@ def _partial_share(problem: Problem) -> float:
 
 def _load_us(stage: Stage, loop_bytes: float, us_per_byte: float, problem: Problem) -> float:
     """Rows that start in the middle of a 32-byte sector, as at d=40 or 72, load one by one. So do
-    those that a producer gathers."""
+    those that a producer gathers. Its warp shares a scheduler with one warp of each consumer."""
     if stage.block.gathers:
         gather_ns = stage.tile_k * LOADS.gathered_key_ns + loop_bytes / LOADS.gathered_gb_per_s
-        return float(gather_ns) / 1e3
+        return float(gather_ns) / 1e3 * stage.block.threads / THREADS_PER_WARP_ROW
     row_bytes = problem.d * problem.kv_element_bytes
     misaligned_ns = loop_bytes / row_bytes * LOADS.misaligned_row_ns if row_bytes % 32 else 0.0
     return loop_bytes * us_per_byte + misaligned_ns / 1e3
