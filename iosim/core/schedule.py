@@ -138,8 +138,12 @@ class Stage(NamedTuple):
     @property
     def heads_per_split(self) -> int:
         """Splits share out the heads that are walked in turn, and only then cut the loop."""
+        return self.run_length(self.splits) if self.outer == "key" else self.heads_per_tile
+
+    def run_length(self, splits: int) -> int:
+        """The iterations that so many splits cannot part: one inner tile's, for a split's heads."""
         heads = self.heads_per_tile
-        return heads // gcd(heads, self.splits) if self.outer == "key" else heads
+        return heads // gcd(heads, splits) if self.outer == "key" else 1
 
     def slices(self, problem: Problem) -> int:
         if not self.slice_width:

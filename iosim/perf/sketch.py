@@ -151,7 +151,8 @@ class Sketch:
         ramp_us = min(self.k.ramp_us, hbm_us)
         if ends_us + max(card_us + ramp_us, pairs * self.pair_us + burst_us) > limit_us:
             return inf
-        average, most = mean / splits, -(-longest // most_splits)
+        run = self.main.run_length(most_splits)
+        average, most = mean / splits, -(-longest // (most_splits * run)) * run
         turns, slots = -(-work_tiles // sms), sms * occupancy
         blocks = turns if turns < occupancy else occupancy  # on the fullest SM
         each_us, rest_us = self.paces[blocks]

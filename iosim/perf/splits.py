@@ -20,14 +20,16 @@ def cuts(sketch: Sketch, problem: Problem, count: Count) -> Sequence[Cut]:
         return _by_length(sketch, problem, count)
     if not sketch.can_split or work_tiles >= _MOST_WAVES * sketch.sms * sketch.occupancy:
         return ((1, work_tiles),)
-    found = _filling(work_tiles, sketch.sms, sketch.occupancy)
+    found = _filling(work_tiles, sketch.sms, sketch.occupancy, sketch.main.run_length(1))
     kept = bisect_left(found, (iterations,))
     return found if kept == len(found) else (*found[:kept], (iterations, iterations * work_tiles))
 
 
 @cache
-def _filling(work_tiles: int, sms: int, occupancy: int) -> Sequence[Cut]:
-    filling = (blocks // work_tiles for blocks in _wave_sizes(sms, occupancy))
+def _filling(work_tiles: int, sms: int, occupancy: int, heads: int) -> Sequence[Cut]:
+    """A multiple of the `heads` that a work tile walks in turn cuts its loop most evenly."""
+    filling = [blocks // work_tiles for blocks in _wave_sizes(sms, occupancy)]
+    filling += [splits - splits % heads for splits in filling]
     counts = {min(splits, MAX_SPLITS) for splits in (1, 2, 3, 4, *filling) if splits}
     return [(splits, splits * work_tiles) for splits in sorted(counts)]
 

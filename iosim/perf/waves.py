@@ -49,7 +49,8 @@ def deal(
         return equal_waves(work_tiles, sms, occupancy, 1.0)
     average = iterations + ends
     if not is_unequal(stage, problem):
-        longest = ceil_div(traffic.iterations, work_tiles) + ends  # splits differ by up to one
+        run = stage.run_length(stage.splits)  # splits differ by up to one
+        longest = ceil_div(traffic.iterations, work_tiles * run) * run + ends
         return equal_waves(work_tiles, sms, occupancy, longest / average)
     if work_tiles > played_waves * slots and not problem.lengths and not problem.is_irregular:
         launch = (work_tiles, stage.splits, iterations, ends, sms, occupancy)
@@ -147,6 +148,8 @@ def unequal_estimate(
     tiles = stage.outer_tiles(mask)
     extremes = _loop_lengths(stage, mask, range(0, tiles, max(1, tiles - 1)))
     first, last = extremes[0] / splits + ends, extremes[-1] / splits + ends
+    if (run := stage.run_length(splits)) > 1:
+        first = ceil_div(extremes[0], splits * run) * run + ends
     if stage.last_tile_first:
         first, last = last, first
     average = iterations + ends
@@ -182,7 +185,8 @@ def _last_tiles(stage: Stage, problem: Problem, count: int, ends: float) -> list
             tiles = range(stage.outer_tiles(mask))[::direction]
             loops = _loop_lengths(stage, mask, tiles[-needed:])
             if stage.split_keys:  # each split then counts as a tile
-                loops = [int(n) for loop in loops for n in _cut(loop, stage.splits_of(mask), 0)]
+                own_splits = stage.splits_of(mask)
+                loops = [int(n) for loop in loops for n in _cut(stage, loop, own_splits, 0)]
             lengths += loops
         head += sorted(lengths, reverse=True) if len(masks[part]) > 1 else lengths
 
@@ -192,7 +196,7 @@ def _last_tiles(stage: Stage, problem: Problem, count: int, ends: float) -> list
             return [iterations + ends for iterations in head]
         work_tiles: list[float] = []
         for iterations in head[-ceil_div(count, repeats * splits) :]:
-            cut = [iterations + ends] if splits == 1 else _cut(iterations, splits, ends)
+            cut = [iterations + ends] if splits == 1 else _cut(stage, iterations, splits, ends)
             work_tiles += cut * min(repeats, count)
         return work_tiles
 
@@ -214,15 +218,17 @@ def _last_tiles_by_head(stage: Stage, problem: Problem, count: int, ends: float)
             head = unit % units * together
             mask = problem.mask_of(index + unit // units, range(head, head + together))
             (iterations,) = _loop_lengths(stage, mask, range(tile, tile + 1))
-            last += _cut(iterations, stage.splits_of(mask), ends)[::-1] * stage.slices(problem)
+            cut = _cut(stage, iterations, stage.splits_of(mask), ends)
+            last += cut[::-1] * stage.slices(problem)
             if len(last) >= count:
                 return last[count - 1 :: -1]
     return last[::-1]
 
 
-def _cut(iterations: int, splits: int, ends: float) -> list[float]:
-    """The lengths of one tile's splits. They take whole iterations, so some take one more."""
-    return [iterations * (s + 1) // splits - iterations * s // splits + ends for s in range(splits)]
+def _cut(stage: Stage, iterations: int, splits: int, ends: float) -> list[float]:
+    """The lengths of one tile's splits. They take whole runs, so some take one more."""
+    runs = iterations // (run := stage.run_length(splits))
+    return [(runs * (s + 1) // splits - runs * s // splits) * run + ends for s in range(splits)]
 
 
 def _loop_lengths(stage: Stage, mask: Mask, tiles: range) -> list[int]:

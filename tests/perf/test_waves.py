@@ -57,6 +57,16 @@ def test_a_few_waves_end_exactly_when_played_out(
     assert dealt == pytest.approx(played)
 
 
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("group", [3, 4, 6])
+def test_a_split_takes_an_inner_tile_for_all_of_its_heads(group, causal):
+    problem = Problem(96, 8, heads=group, kv_heads=1, causal=causal)
+    for splits in range(1, 14):
+        s = stage("key", heads_per_tile=group, splits=splits)
+        played, dealt = played_and_dealt(s, problem, s.work_tile_count(problem))
+        assert dealt == pytest.approx(played), splits
+
+
 @pytest.mark.parametrize("heads", [3, 10, 37, 150])
 @pytest.mark.parametrize("order", [{}, {"last_tile_first": True, "heads_per_group": 4}])
 @pytest.mark.parametrize("mask", [{"causal": True}, {"window": 60}, {}])
