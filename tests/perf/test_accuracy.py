@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from iosim.core.mask_function import MaskFile
 from iosim.core.measurements import read_rows
 from iosim.hardware.datasheet import load_gpu
 from iosim.perf.fit import fit_rows
@@ -38,6 +39,16 @@ def test_times_are_within_their_targets(file, key, median, p90):
         result = score(row.error("time_us") for row in rows)
         assert result.median < median, name
         assert result.p90 < p90, name
+
+
+@pytest.mark.parametrize(
+    ("figure", "median", "p90"), [("time_us", 0.06, 0.15), ("hbm_bytes", 0.05, 0.25)]
+)
+def test_the_forms_are_within_their_targets(figure, median, p90):
+    masks = {"mask": MaskFile(DATA.parent / "flex_masks.py")}
+    rows = validate(read_rows(DATA / "forms_test_h100.csv", masks).rows).rows
+    result = score(row.error(figure) for row in rows)
+    assert result.rows == 90 and result.median < median and result.p90 < p90
 
 
 def test_the_best_prediction_is_nearly_the_fastest_on_nine_shapes_in_ten():
