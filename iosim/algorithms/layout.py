@@ -150,7 +150,11 @@ def query_tile_count(problem: Problem, tile_q: int) -> int:
 
 
 def chained(stages: tuple[Stage, ...], gpu: Gpu) -> tuple[Stage, ...]:
-    """From Hopper on, each launch of a pass starts while the one before it runs."""
+    """From Hopper on, each launch of a pass starts while the one before it runs. A main loop whose
+    blocks can share an SM does not: they would crowd onto the first SMs that come free."""
     if len(stages) == 1 or gpu.compute_capability < (9, 0):
         return stages
-    return stages[0], *[stage._replace(dependent=True) for stage in stages[1:]]
+    return stages[0], *[
+        s if s.main_loop and blocks_per_sm(s.block, gpu) > 1 else s._replace(dependent=True)
+        for s in stages[1:]
+    ]
