@@ -21,8 +21,8 @@ from iosim.perf.waves import MOST_PLAYED_WAVES
 
 Candidate = tuple[Algorithm, Tiles]
 
-# Sketches only guess how varlen or block-sparse work tiles share out. So there the model itself
-# weighs the best few, if they are within this factor.
+# Sketches only guess how varlen or block-sparse work tiles share out, and the few long ones of a
+# causal backward pass with GQA. So there the model itself weighs the best few, within this factor.
 IN_DOUBT, DOUBT_FACTOR = 4, 1.2
 # They also only estimate how a causal launch ends, which matters if it has a few waves: so many
 # queries for each SM. Then the model weighs two ways to cut them, if they are within this factor.
@@ -78,11 +78,15 @@ def _remembered(
     kernels: tuple[Algorithm, ...], problem: Problem, gpu: Gpu, pass_: str
 ) -> Candidate | None:
     queries_per_sm = problem.batch * problem.heads * problem.n // gpu.sms
-    factor = CAUSAL_DOUBT_FACTOR if problem.causal and queries_per_sm in FEW_WAVES else 1.0
+    count, factor = 2, 1.0
+    if problem.causal and pass_ == "backward" and problem.group > 1:
+        count, factor = IN_DOUBT, DOUBT_FACTOR
+    elif problem.causal and queries_per_sm in FEW_WAVES:
+        factor = CAUSAL_DOUBT_FACTOR
     distinct: dict[tuple[int, int], Candidate] = {}
     for kernel, tiles in _nearly_best(kernels, problem, gpu, pass_, factor):
         distinct.setdefault((tiles.tile_q, tiles.splits), (kernel, tiles))
-    return quickest_of(list(distinct.values())[:2], problem, gpu, pass_) if distinct else None
+    return quickest_of([*distinct.values()][:count], problem, gpu, pass_) if distinct else None
 
 
 def _nearly_best(
