@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from iosim.algorithms.layout import blocks_per_sm
 from iosim.core.problem import Problem
-from iosim.core.schedule import Stage
+from iosim.core.schedule import Move, Stage
 from iosim.hardware.datasheet import Gpu
 from iosim.perf.constants import Constants
 from iosim.perf.fitted import LOADS, SHARPNESS, UNHIDDEN
@@ -95,7 +95,8 @@ def block_pace(
     flops, exponentials, shared_read_bytes, shared_write_bytes, _ = stage.work
     block = stage.block
     first = len(stage.prologue)
-    looped_bytes = moved_bytes(moves[first : first + len(stage.main_loop)])
+    looped = moves[first : first + len(stage.main_loop)]
+    looped_bytes = moved_bytes(looped)
     loop_bytes = looped_bytes / iterations
     shared_bytes = shared_read_bytes + shared_write_bytes + loop_bytes * bool(block.shared_bytes)
 
@@ -137,13 +138,14 @@ def block_pace(
     if stage.blocks == "persistent":  # it fetches every later prologue during the work tile before
         prologue_bytes = moved_bytes(moves[:first]) / work_tiles
         ends_bytes, fill_bytes = ends_bytes - prologue_bytes, fill_bytes + prologue_bytes
+    misaligned_rows = _misaligned_rows(looped, problem) / iterations
     pace = Pace(
         tensor_us,
         softmax_us,
         shared_us,
         busy_us,
         stalled_us,
-        _load_us(stage, loop_bytes, us_per_byte * k.load_cost, problem),
+        _load_us(stage, loop_bytes, us_per_byte * k.load_cost, misaligned_rows),
         latency_us / block.pipeline_stages * k.load_cost,
         ends_bytes * us_per_byte * k.ends_cost,
         wait_us,
@@ -218,15 +220,23 @@ def _partial_share(problem: Problem) -> float:
     return cut / max(1, full + cut)
 
 
-def _load_us(stage: Stage, loop_bytes: float, us_per_byte: float, problem: Problem) -> float:
-    """Rows that start in the middle of a 32-byte sector, as at d=40 or 72, load one by one. So do
-    those that a producer gathers. Its warp shares a scheduler with one warp of each consumer."""
+def _misaligned_rows(moves: list[tuple[Move, int]], problem: Problem) -> float:
+    """The rows of these moves that do not fill whole 32-byte sectors, as at d=40 or 72."""
+    rows = 0.0
+    for move, elements in moves:
+        columns = move.tensor.columns_in(problem)
+        if move.tensor.columns == "d" and columns * move.tensor.element_bytes % 32:
+            rows += elements / columns
+    return rows
+
+
+def _load_us(stage: Stage, loop_bytes: float, us_per_byte: float, misaligned_rows: float) -> float:
+    """Misaligned rows load one by one. So do those that a producer gathers. Its warp shares a
+    scheduler with one warp of each consumer."""
     if stage.block.gathers:
         gather_ns = stage.tile_k * LOADS.gathered_key_ns + loop_bytes / LOADS.gathered_gb_per_s
         return float(gather_ns) / 1e3 * stage.block.threads / THREADS_PER_WARP_ROW
-    row_bytes = problem.d * problem.kv_element_bytes
-    misaligned_ns = loop_bytes / row_bytes * LOADS.misaligned_row_ns if row_bytes % 32 else 0.0
-    return loop_bytes * us_per_byte + misaligned_ns / 1e3
+    return loop_bytes * us_per_byte + misaligned_rows * LOADS.misaligned_row_ns / 1e3
 
 
 def iteration_outputs(stage: Stage, problem: Problem) -> float:

@@ -123,3 +123,10 @@ def test_a_range_stops_at_what_the_card_can_do():
         reading_us = (4 * elements - gpu.l2_bytes) / gpu.hbm_gb_per_s / 1e3
         multiplying_us = 4 * n * elements / (1.2 * gpu.fp16_tensor_tflops) / 1e6
         assert max(reading_us, multiplying_us) < cost.predicted_low_us < cost.predicted_us, gpu.name
+
+
+@pytest.mark.parametrize("kernel", ["naive", "flash1", "torch-flash", "torch-eager", "vllm"])
+def test_no_fit_vouches_for_a_head_narrower_than_all_its_rows(kernel):
+    cost = iosim.predict(replace(CALL, d=16, d_v=16), "h100", kernel)
+    assert cost.evidence == "unchecked"
+    assert any(note.field == "d" for note in cost.notes)

@@ -113,7 +113,7 @@ def test_the_cache_replay_agrees(algorithm):
     """A real L2 also writes back early to limit its dirty lines. The replay's does not."""
     unlimited = SimpleNamespace(**vars(L2) | {"dirty_limit": 100})
     rng, errors = random.Random(algorithm), []
-    for _ in range(30):
+    for _ in range(100):
         n, heads, d = rng.randint(500, 5000), rng.randint(1, 24), rng.choice((64, 128))
         problem = Problem(n, d, heads=heads, causal=rng.random() < 0.5, pass_=rng.choice(PASSES))
         schedule = plan(problem, H100, algorithm)

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from iosim.algorithms import ALGORITHMS, canonical
+from iosim.algorithms.layout import blocks_per_sm
 from iosim.core.masks import BlockMask
 from iosim.core.problem import PASSES, Problem
 from iosim.core.schedule import Tiles
@@ -238,3 +239,28 @@ def test_names():
         plan(Problem(64, 64), load_gpu("t4"), "flash3")
     with pytest.raises(InputError, match="chooses its own tiles"):
         plan(Problem(64, 64), H100, "torch-flash", Tiles(64, 64))
+
+
+@pytest.mark.parametrize("pass_", ["forward", "backward"])
+def test_misaligned_rows_of_q_k_and_v_do_not_slow_the_tiles_of_scores(pass_):
+    """The H100 takes 86 us for this backward pass at d=40. Nearly all its bytes are scores."""
+    narrow, aligned = (
+        cost(plan(Problem(2880, d, causal=True, pass_=pass_), H100, "naive")).predicted_us
+        for d in (40, 64)
+    )
+    assert 0.9 < narrow / aligned < 1.3
+
+
+def test_a_causal_backward_pass_with_few_long_work_tiles_is_split():
+    problem = Problem(2575, 128, batch=2, heads=40, kv_heads=5, causal=True, pass_="backward")
+    gpu = load_gpu("a100-80gb")
+    best_us = tune(problem, gpu).candidates[0].cost.predicted_us
+    assert cost(plan(problem, gpu)).predicted_us < 1.03 * best_us
+
+
+@pytest.mark.parametrize(("tile_k", "occupancy"), [(64, 2), (128, 1)])
+def test_a_main_loop_starts_early_only_if_its_blocks_cannot_share_an_sm(tile_k, occupancy):
+    problem = Problem(1024, 128, pass_="backward")
+    first, main, last = plan(problem, H100, "flash2", Tiles(32, tile_k)).stages
+    assert blocks_per_sm(main.block, H100) == occupancy
+    assert (first.dependent, main.dependent, last.dependent) == (False, occupancy == 1, True)
