@@ -10,6 +10,7 @@ Processes prepare their shapes side by side, and when all have, take turns on th
 import argparse
 import csv
 import multiprocessing
+import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -81,6 +82,7 @@ def work(first: int, ready: Any, card: Any) -> list[Row]:
     for row in shapes()[first::PROCESSES]:
         try:
             races.append(prepare(row))
+            print(f"Prepared {row.source.table.path}, line {row.line}.", file=sys.stderr)
         except Exception:  # the table's count of shapes then shows that one is missing
             traceback.print_exc()
     ready.wait()

@@ -236,7 +236,7 @@ def _load_us(stage: Stage, loop_bytes: float, us_per_byte: float, misaligned_row
     if stage.block.gathers:
         gather_ns = stage.tile_k * LOADS.gathered_key_ns + loop_bytes / LOADS.gathered_gb_per_s
         return float(gather_ns) / 1e3 * stage.block.threads / THREADS_PER_WARP_ROW
-    return loop_bytes * us_per_byte + misaligned_rows * LOADS.misaligned_row_ns / 1e3
+    return loop_bytes * us_per_byte + misaligned_rows * float(LOADS.misaligned_row_ns) / 1e3
 
 
 def iteration_outputs(stage: Stage, problem: Problem) -> float:
