@@ -94,8 +94,7 @@ def block_pace(
 
     flops, exponentials, shared_read_bytes, shared_write_bytes, _ = stage.work
     block = stage.block
-    first = len(stage.prologue)
-    looped = moves[first : first + len(stage.main_loop)]
+    looped = traffic.looped
     looped_bytes = moved_bytes(looped)
     loop_bytes = looped_bytes / iterations
     shared_bytes = shared_read_bytes + shared_write_bytes + loop_bytes * bool(block.shared_bytes)
@@ -136,7 +135,7 @@ def block_pace(
     ends_bytes = (loaded_bytes + stored_bytes - looped_bytes) / work_tiles
     fill_bytes = loop_bytes / 2
     if stage.blocks == "persistent":  # it fetches every later prologue during the work tile before
-        prologue_bytes = moved_bytes(moves[:first]) / work_tiles
+        prologue_bytes = moved_bytes(moves[: len(stage.prologue)]) / work_tiles
         ends_bytes, fill_bytes = ends_bytes - prologue_bytes, fill_bytes + prologue_bytes
     misaligned_rows = _misaligned_rows(looped, problem) / iterations
     pace = Pace(
@@ -180,9 +179,8 @@ def _in_turn(
     stage, rates = traffic.stage, gpu.calibration
     softmax_us = instructions(stage, problem, k) / 4 / gpu.boost_mhz * k.softmax_cost
     gemms_us = max(pace.tensor_us, pace.shared_us)
-    looped = traffic.moves[len(stage.prologue) :][: len(stage.main_loop)]
     loaded_bytes, spilled_bytes = (
-        moved_bytes(m for m in looped if m[0].kind == kind) / traffic.iterations
+        moved_bytes(m for m in traffic.looped if m[0].kind == kind) / traffic.iterations
         for kind in ("load", "store")
     )
     load_us = loaded_bytes / rates.one_sm_read_gb_per_s / 1e3

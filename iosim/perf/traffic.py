@@ -47,6 +47,12 @@ class StageTraffic(NamedTuple):
     moves: list[tuple[Move, int]]  # the elements that each of the stage's moves carries
 
     @property
+    def looped(self) -> list[tuple[Move, int]]:
+        """The `moves` of the main loop."""
+        first = len(self.stage.prologue)
+        return self.moves[first : first + len(self.stage.main_loop)]
+
+    @property
     def executed_flops(self) -> int:
         """GEMMs as they run: on whole tiles, masked pairs and padding included."""
         return self.iterations * self.stage.work.flops
