@@ -6,27 +6,25 @@
 //    computes the weights, and each of its threads hands its own to its twin in the second.
 #include "flash3_consumer.cuh"
 
-// The two pass one token to and fro, and whoever holds it may use the handover.
+// Both consumers must reach it at the same instruction, and so outside their branches.
+DEVICE void meet() { wait_at(3, 2 * WARPGROUP); }
+
 DEVICE void hand_over(Storage& shared, const Operand<TILE_K>& p, const OnlineSoftmax& softmax) {
   const int own = threadIdx.x % WARPGROUP;
-  wait_for_turn(0);
   UNROLL for (int k = 0; k < TILE_K / 16; k++)
     shared.handover[k][own] = {p.x[k][0], p.x[k][1], p.x[k][2], p.x[k][3]};
   reinterpret_cast<float4&>(shared.handover[TILE_K / 16][own]) = {
       softmax.shrink[0], softmax.shrink[1], softmax.sum[0], softmax.sum[1]};
-  pass_turn(0);
 }
 
 DEVICE void take_over(Storage& shared, Operand<TILE_K>& p, OnlineSoftmax& softmax) {
   const int own = threadIdx.x % WARPGROUP;
-  wait_for_turn(1);
   UNROLL for (int k = 0; k < TILE_K / 16; k++) {
     const uint4 x = shared.handover[k][own];
     p.x[k][0] = x.x, p.x[k][1] = x.y, p.x[k][2] = x.z, p.x[k][3] = x.w;
   }
   const float4 x = reinterpret_cast<float4&>(shared.handover[TILE_K / 16][own]);
   softmax.shrink[0] = x.x, softmax.shrink[1] = x.y, softmax.sum[0] = x.z, softmax.sum[1] = x.w;
-  pass_turn(1);
 }
 
 DEVICE void attend(Consumer& me, Fragment<OWN_COLUMNS>& o, OnlineSoftmax& softmax) {
@@ -42,11 +40,15 @@ DEVICE void attend(Consumer& me, Fragment<OWN_COLUMNS>& o, OnlineSoftmax& softma
       me.accept_scores(s, here);
       softmax.shrink[0] = softmax.shrink[1] = 1.f;
       if (!softmax.try_absorb(p, s, scale)) softmax.absorb(s, scale), round_to_operand(p, s);
-      if (COLUMN_GROUPS > 1) hand_over(shared, p, softmax);
     } else {
       if (PAGED) publish_shared();
       if (--me.remaining == 0) shared.q_ring.release(me.round);
-      take_over(shared, p, softmax);
+    }
+    if (COLUMN_GROUPS > 1) {
+      meet();  // the second has read the last handover
+      if (me.first_column() == 0) hand_over(shared, p, softmax);
+      meet();
+      if (me.first_column() != 0) take_over(shared, p, softmax);
     }
     if (softmax.raised_any()) softmax.rescale(o);
     start_adding_gemm(o, p, sum_down(shared.k[me.item % STAGES], me.first_column() / 64));
