@@ -2,25 +2,36 @@
 
     python benchmarks/race.py --out benchmarks/results/race_h100.csv   # a minute on an H100
     python benchmarks/race.py --recorded benchmarks/results/race_h100.csv
+    python benchmarks/race.py --seed 1 --out benchmarks/results/race_random_h100.csv
 
 Ours and cuDNN are timed live. FlashAttention-3 has to be built from source, so its time is the one
 recorded beside cuDNN's in data/race_h100.csv, scaled by how cuDNN's time has changed.
+`--seed` draws shapes at random. Those have no such record, so the peers are cuDNN and
+FlashAttention-2, both live.
 """
 
 from __future__ import annotations
 
 import argparse
 import csv
+import random
 import statistics
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from irregular_shapes import MAX_FLOPS, draw
 
 from iosim.core.problem import Problem
 from iosim.formats.csvfile import write_table
 
 SHAPES = Path(__file__).resolve().parent / "data" / "race_h100.csv"
 SIZES = ("batch", "heads", "kv_heads", "n", "n_kv", "d")
+PEERS = ("cudnn_us", "flash_attn_scaled_us", "torch_flash_us")
+KINDS, OF_EACH = ("prefill", "few queries", "decode", "backward"), 20
+WIDTHS = (64, 64, 64, 128, 128, 128, 128, 256, 40, 80, 96, 192)
 Row = dict[str, Any]
 
 
@@ -34,29 +45,49 @@ def problem_of(row: Row) -> Problem:
     return Problem(**sizes, causal=row["causal"] == "1", dtype=row["dtype"], pass_=row["pass"])
 
 
-def race() -> list[Row]:
-    from kernel_speed import release_memory
+def drawn(rng: random.Random) -> Iterator[Row]:
+    for work in KINDS * OF_EACH:
+        p = draw(rng, "decode" if work == "few queries" else work, WIDTHS)
+        if work == "few queries":
+            most = min(p.n_kv // 8, int(MAX_FLOPS / (4 * p.batch * p.heads * p.n_kv * p.d)))
+            p = replace(p, n=min(most, round(2 ** rng.uniform(2, 9))), causal=True)
+        sizes = {name: getattr(p, name) for name in (*SIZES, "dtype")}
+        yield {"work": work, "pass": p.pass_, "causal": str(int(p.causal)), **sizes}
+
+
+def time_peers(row: Row) -> dict[str, float]:
     from torch_baselines import time_backend
+    from torch_calls import UnsupportedError
+
+    # cuDNN cannot align a mask bottom-right. On a long cache, none is nearly the same work.
+    problem = problem_of(row)
+    problem = replace(problem, causal=problem.causal and problem.n == problem.n_kv)
+    times = {}
+    with suppress(UnsupportedError):
+        times["cudnn_us"] = time_backend("torch-cudnn", problem).time_us
+    if "flash_attn_us" in row:
+        change = times["cudnn_us"] / float(row["cudnn_us"])
+        return times | {"flash_attn_scaled_us": float(row["flash_attn_us"]) * change}
+    return times | {"torch_flash_us": time_backend("torch-flash", problem).time_us}
+
+
+def race(rows: list[Row]) -> list[Row]:
+    from kernel_speed import release_memory
 
     from iosim.gpu.cards import choose_gpu
     from iosim.gpu.measure import measure, precompile
     from iosim.perf.planner import plan
 
-    rows, raced = read(SHAPES), []
+    raced = []
     schedules = [plan(problem_of(row), choose_gpu()) for row in rows]
     precompile(schedules)
     for row, schedule in zip(rows, schedules, strict=True):
-        problem = problem_of(row)
         release_memory()
-        # cuDNN cannot align a mask bottom-right. On a long cache, none is nearly the same work.
-        unaligned = replace(problem, causal=problem.causal and problem.n == problem.n_kv)
-        cudnn_us = time_backend("torch-cudnn", unaligned).time_us
-        scaled_us = float(row["flash_attn_us"]) * cudnn_us / float(row["cudnn_us"])
+        times = time_peers(row) | {"iosim_us": measure(schedule).time_us}
         raced.append(
             {name: row[name] for name in ("work", "pass", *SIZES, "causal", "dtype")}
             | {"member": schedule.algorithm, "tiles": "x".join(map(str, schedule.tiles))}
-            | {"iosim_us": round(measure(schedule).time_us, 2), "cudnn_us": round(cudnn_us, 2)}
-            | {"flash_attn_scaled_us": round(scaled_us, 2)}
+            | {name: round(time_us, 2) for name, time_us in times.items()}
         )
     return raced
 
@@ -64,7 +95,7 @@ def race() -> list[Row]:
 def table(rows: list[Row]) -> str:
     groups: dict[str, list[float]] = {}
     for row in rows:
-        peer_us = min(float(row["cudnn_us"]), float(row["flash_attn_scaled_us"]))
+        peer_us = min(float(row[peer]) for peer in PEERS if row.get(peer))
         groups.setdefault(row["work"], []).append(peer_us / float(row["iosim_us"]))
     groups["all"] = [ratio for ratios in groups.values() for ratio in ratios]
     return ratio_table(groups)
@@ -82,10 +113,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, help="also write every timing to this CSV file")
     parser.add_argument("--recorded", type=Path, help="print the table of such a file instead")
+    parser.add_argument("--seed", type=int, help="race on shapes drawn with this seed")
     options = parser.parse_args()
-    rows = read(options.recorded) if options.recorded else race()
+    shapes = read(SHAPES) if options.seed is None else list(drawn(random.Random(options.seed)))
+    rows = read(options.recorded) if options.recorded else race(shapes)
     if options.out:
-        write_table(options.out, list(rows[0]), rows, overwrite=True)
+        columns = list(max(rows, key=len))
+        write_table(options.out, columns, rows, overwrite=True)
     print(table(rows))
 
 
