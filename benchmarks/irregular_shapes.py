@@ -13,6 +13,7 @@ import csv
 import math
 import random
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from iosim.core.problem import Problem
@@ -35,8 +36,22 @@ def _length(rng: random.Random, low: int, high: int) -> int:
     return max(1, round(_log_uniform(rng, low, high) / unit)) * unit
 
 
+def _training(rng: random.Random, widths: tuple[int, ...]) -> Problem:
+    """A language model's backward pass: longer than the others, and with larger groups."""
+    while True:
+        group, kv_heads = rng.choice((2, 4, 6, 7, 8, 8, 16, 32)), _log_uniform(rng, 1, 8)
+        n, d, batch = _length(rng, 512, 24_000), rng.choice(widths), _log_uniform(rng, 1, 16)
+        heads, causal = group * kv_heads, rng.random() < 0.75
+        if heads <= 128 and (5 if causal else 10) * batch * heads * n * n * d <= 4 * MAX_FLOPS:
+            problem = Problem(n, d, batch=batch, heads=heads, kv_heads=kv_heads, dtype="bf16")
+            return replace(problem, causal=causal, pass_="backward")
+
+
 def draw(rng: random.Random, kind: str, widths: tuple[int, ...], plain: bool = False) -> Problem:
-    """One shape of a kind (prefill, decode, backward). A plain one has no mask and no groups."""
+    """One shape of a kind: prefill, decode, backward or training. A plain one has no mask and no
+    groups."""
+    if kind == "training":
+        return _training(rng, widths)
     while True:
         group = 1 if plain else rng.choice((1, 1, 4, 7, 8) if kind == "decode" else (1, 1, 1, 3, 4))
         kv_heads = _log_uniform(rng, 1, 48 // group)

@@ -30,7 +30,7 @@ from iosim.render.terminal import percent, table
 from iosim.sim.replay import replay
 
 FOLDS = 5
-START = (6, 1, 1, 0.5, 2, 0.5, 0.5)  # round guesses, so that no fold starts from the answer
+START = (6, 1, 1, 0.5, 0.5, 2, 0.5, 0.5)  # round guesses, so that no fold starts from the answer
 LEAST_FITTED_BYTES = 20e6  # a call that loads less says nothing about L2's capacity
 
 

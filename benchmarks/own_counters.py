@@ -34,6 +34,8 @@ PLAN = (
     ("flash3", "backward", 20),
     ("decode", "decode", 10),
 )
+# Algorithm and shapes of backward passes with large groups, every other one without splits.
+TRAINING_PLAN = (("flash3", 24), ("flash2", 10))
 LEAST_BYTES = 12e6  # a call much smaller than L2 says nothing about it
 MOST_BYTES = 2e9
 
@@ -55,13 +57,23 @@ def schedules(rng: random.Random, gpu: Gpu) -> Iterator[Schedule]:
                 yield schedule
 
 
+def training_schedules(rng: random.Random, gpu: Gpu) -> Iterator[Schedule]:
+    for algorithm, shapes in TRAINING_PLAN:
+        for index in range(shapes):
+            schedule = plan(problem := draw(rng, "training", (64, 128, 128, 256)), gpu, algorithm)
+            whole = plan(problem, gpu, algorithm, schedule.tiles._replace(splits=1))
+            yield whole if index % 2 else schedule
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--out", required=True)
+    parser.add_argument("--training", action="store_true", help="backward passes with GQA instead")
     options = parser.parse_args()
     gpu = choose_gpu()
-    chosen = list(schedules(random.Random(options.seed), gpu))
+    drawn = training_schedules if options.training else schedules
+    chosen = list(drawn(random.Random(options.seed), gpu))
     precompile(chosen)
     rows = [
         {"gpu": gpu.name, "impl": s.algorithm, **problem_cells(s.problem), **s.tiles._asdict()}

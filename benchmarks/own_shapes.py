@@ -4,8 +4,8 @@
     iosim bench --shapes shapes.csv --out benchmarks/data/own_h100.csv
 
 `fit` covers every algorithm and pass, with unlikely tiles too. `usual` and `defaults` have the
-planner's own tiles, which is what most people run. `rivals`, `long` and `few` have the
-configurations between which the planner must decide. Those are fitted, and the other two never
+planner's own tiles, which is what most people run. `rivals`, `long`, `few` and `training` have
+the configurations between which the planner must decide. Those are fitted, and the other two never
 are. `tune` has the configurations that `iosim tune` ranks first, to see how good its first choice
 is. `test` has the planner's tiles, also for windows, unequal lengths and few queries. Tiles are
 chosen by the model of the day, so the measurement files are the record.
@@ -72,8 +72,9 @@ TEST_PLAN = (
     ("naive", "prefill", 12),
     ("naive", "decode", 10),
     ("naive", "backward", 8),
+    ("tiled", "training", 10),
 )
-FEW_SHAPES, LONG_SHAPES = 45, 36
+FEW_SHAPES, LONG_SHAPES, TRAINING_SHAPES = 45, 36, 50
 UNUSUAL_SHAPES = 10  # of each sort
 TUNE_KINDS = ("prefill", "prefill", "decode") * 20
 TUNE_RANKS = 6
@@ -81,7 +82,7 @@ TUNE_RANKS = 6
 
 def _shape(rng: random.Random, gpu: Gpu, algorithm: str, kind: str, least_us: float = 0) -> Problem:
     """One in five has a single head, where waves and splits decide the time."""
-    alone = kind != "decode" and not least_us and rng.random() < 0.2
+    alone = kind in ("prefill", "backward") and not least_us and rng.random() < 0.2
     while True:
         p = draw(rng, kind, WIDTHS)
         batch, heads, kv_heads = (1, 1, 1) if alone else (p.batch, p.heads, p.kv_heads)
@@ -155,6 +156,15 @@ def long_schedules(rng: random.Random, gpu: Gpu) -> Iterator[Schedule]:
         yield from rivals(rng, tuning, best=3, others=3, within=1.08)
 
 
+def training_schedules(rng: random.Random, gpu: Gpu) -> Iterator[Schedule]:
+    """One shape in five is for the portable kernel. Without splits, large groups miss L2."""
+    for algorithm in ("flash3", "flash3", "flash3", "flash3", "flash2") * (TRAINING_SHAPES // 5):
+        problem = _shape(rng, gpu, algorithm, "training")
+        chosen = rivals(rng, tune(problem, gpu, algorithm), best=1, others=2, within=1.15)
+        whole = plan(problem, gpu, algorithm, chosen[0].tiles._replace(splits=1))
+        yield from dict.fromkeys([*chosen, whole])
+
+
 def default_schedules(
     rng: random.Random, gpu: Gpu, kinds: Sequence[tuple[str, str, int]] = DEFAULT_PLAN
 ) -> Iterator[Schedule]:
@@ -182,6 +192,7 @@ PURPOSES = {
     "defaults": default_schedules,
     "few": few_schedules,
     "long": long_schedules,
+    "training": training_schedules,
     "tune": tune_schedules,
     "test": test_schedules,
 }

@@ -30,7 +30,7 @@ from iosim.formats.csvfile import write_table
 SHAPES = Path(__file__).resolve().parent / "data" / "race_h100.csv"
 SIZES = ("batch", "heads", "kv_heads", "n", "n_kv", "d")
 PEERS = ("cudnn_us", "flash_attn_scaled_us", "torch_flash_us")
-KINDS, OF_EACH = ("prefill", "few queries", "decode", "backward"), 20
+KINDS, OF_EACH = ("prefill", "few queries", "decode", "backward", "training"), 16
 WIDTHS = (64, 64, 64, 128, 128, 128, 128, 256, 40, 80, 96, 192)
 Row = dict[str, Any]
 
@@ -118,8 +118,8 @@ def main() -> None:
     shapes = read(SHAPES) if options.seed is None else list(drawn(random.Random(options.seed)))
     rows = read(options.recorded) if options.recorded else race(shapes)
     if options.out:
-        columns = list(max(rows, key=len))
-        write_table(options.out, columns, rows, overwrite=True)
+        fullest = max(rows, key=len)  # cuDNN may refuse a shape
+        write_table(options.out, list(fullest), rows, overwrite=True)
     print(table(rows))
 
 

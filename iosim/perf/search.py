@@ -12,17 +12,20 @@ from functools import lru_cache
 from operator import itemgetter
 
 from iosim.algorithms import Algorithm
+from iosim.algorithms.forms import adapted
 from iosim.core.problem import Problem
-from iosim.core.schedule import Tiles
+from iosim.core.schedule import Schedule, Tiles
 from iosim.hardware.datasheet import Gpu
+from iosim.perf.cost import cost
 from iosim.perf.sketch import Load, launches, sketches
 from iosim.perf.splits import cuts
 from iosim.perf.waves import MOST_PLAYED_WAVES
 
 Candidate = tuple[Algorithm, Tiles]
+Sketched = tuple[float, Candidate]  # with its sketch's time
 
 # Sketches only guess how varlen or block-sparse work tiles share out, and the few long ones of a
-# causal backward pass with GQA. So there the model itself weighs the best few, within this factor.
+# causal backward pass. So there the model itself weighs the best, within this factor.
 IN_DOUBT, DOUBT_FACTOR = 4, 1.2
 # They also only estimate how a causal launch ends, which matters if it has a few waves: so many
 # queries for each SM. Then the model weighs two ways to cut them, if they are within this factor.
@@ -41,11 +44,35 @@ def candidates(
 
 
 def quickest_of(options: Sequence[Candidate], problem: Problem, gpu: Gpu, pass_: str) -> Candidate:
-    def time_us(option: Candidate) -> float:
+    if len(options) == 1:
+        return options[0]
+    return min(options, key=lambda option: _time_us(option, problem, gpu, pass_))
+
+
+def _time_us(option: Candidate, problem: Problem, gpu: Gpu, pass_: str) -> float:
+    """A forward pass finds nearly all that it reads again in L2, and so is spared the L2 model."""
+    if pass_ == "forward":
         timed = launches(*option, problem, gpu, pass_, MOST_PLAYED_WAVES)
         return sum([time.time_us for _, time in timed])
+    kernel, tiles = option
+    stages = adapted(kernel.method(pass_).stages(problem, gpu, tiles), problem)
+    return cost(Schedule(kernel.name, problem, gpu, tiles, stages, ())).predicted_us
 
-    return min(options, key=time_us) if len(options) > 1 else options[0]
+
+def _weighed(
+    ranked: Sequence[Sketched], count: int, problem: Problem, gpu: Gpu, pass_: str
+) -> Candidate | None:
+    """The model's choice among the first `count`. If a backward pass misses L2, which sketches
+    leave out, it goes on to those whose sketches are still faster."""
+    if len(ranked) < 2:
+        return ranked[0][1] if ranked else None
+    best_us, best = math.inf, None
+    for rank, (sketched_us, option) in enumerate(ranked):
+        if rank >= count and (pass_ == "forward" or sketched_us >= best_us):
+            break
+        if (time_us := _time_us(option, problem, gpu, pass_)) < best_us:
+            best_us, best = time_us, option
+    return best
 
 
 def fastest(
@@ -53,8 +80,8 @@ def fastest(
 ) -> Candidate | None:
     """The best of the `candidates`, or None if there is none."""
     if problem.lengths or problem.is_irregular:
-        in_doubt = _nearly_best(kernels, problem, gpu, pass_, DOUBT_FACTOR)[:IN_DOUBT]
-        found = quickest_of(in_doubt, problem, gpu, pass_) if in_doubt else None
+        in_doubt = _nearly_best(kernels, problem, gpu, pass_, DOUBT_FACTOR)
+        found = _weighed(in_doubt, IN_DOUBT, problem, gpu, pass_)
     else:
         alike = problem.with_lengths(_coarse(problem.n), _coarse(problem.n_kv))
         found = _remembered(tuple(kernels), alike, gpu, pass_)
@@ -78,28 +105,28 @@ def _remembered(
     kernels: tuple[Algorithm, ...], problem: Problem, gpu: Gpu, pass_: str
 ) -> Candidate | None:
     queries_per_sm = problem.batch * problem.heads * problem.n // gpu.sms
-    count, factor = 2, 1.0
-    if problem.causal and pass_ == "backward" and problem.group > 1:
-        count, factor = IN_DOUBT, DOUBT_FACTOR
+    factor = 1.0
+    if problem.causal and pass_ == "backward":
+        factor = DOUBT_FACTOR
     elif problem.causal and queries_per_sm in FEW_WAVES:
         factor = CAUSAL_DOUBT_FACTOR
-    distinct: dict[tuple[int, int], Candidate] = {}
-    for kernel, tiles in _nearly_best(kernels, problem, gpu, pass_, factor):
-        distinct.setdefault((tiles.tile_q, tiles.splits), (kernel, tiles))
-    return quickest_of([*distinct.values()][:count], problem, gpu, pass_) if distinct else None
+    distinct: dict[tuple[int, int], Sketched] = {}
+    for us, (kernel, tiles) in _nearly_best(kernels, problem, gpu, pass_, factor):
+        distinct.setdefault((tiles.tile_q, tiles.splits), (us, (kernel, tiles)))
+    return _weighed([*distinct.values()], 2, problem, gpu, pass_)
 
 
 def _nearly_best(
     kernels: Sequence[Algorithm], problem: Problem, gpu: Gpu, pass_: str, factor: float
-) -> list[Candidate]:
+) -> list[Sketched]:
     """Those whose sketches are within `factor` of the fastest, which comes first."""
     ranked = sorted(_sketched(kernels, problem, gpu, pass_, factor), key=itemgetter(0))
-    return [candidate for us, candidate in ranked if us <= factor * ranked[0][0]]
+    return [(us, candidate) for us, candidate in ranked if us <= factor * ranked[0][0]]
 
 
 def _sketched(
     kernels: Sequence[Algorithm], problem: Problem, gpu: Gpu, pass_: str, factor: float
-) -> Iterator[tuple[float, Candidate]]:
+) -> Iterator[Sketched]:
     """The candidates, with their times, that take under `factor` times all those before them."""
     limit_us, load = math.inf, Load.of(problem, gpu, pass_)
     for sketch in sketches(kernels, problem, gpu, pass_):

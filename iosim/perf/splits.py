@@ -18,24 +18,30 @@ def cuts(sketch: Sketch, problem: Problem, count: Count) -> Sequence[Cut]:
     work_tiles, _, iterations = count
     if sketch.can_split and sketch.balances and splits_by_length(problem):
         return _by_length(sketch, problem, count)
-    if not sketch.can_split or work_tiles >= _MOST_WAVES * sketch.sms * sketch.occupancy:
+    if not sketch.can_split:
         return ((1, work_tiles),)
-    found = _filling(work_tiles, sketch.sms, sketch.occupancy, sketch.main.run_length(1))
+    # A key tile comes in few sizes, so only its splits can fill the last wave.
+    waves, heads = 4 if sketch.main.outer == "key" else 2, sketch.main.run_length(1)
+    found = _filling(work_tiles, sketch.sms, sketch.occupancy, heads, waves)
     kept = bisect_left(found, (iterations,))
     return found if kept == len(found) else (*found[:kept], (iterations, iterations * work_tiles))
 
 
 @cache
-def _filling(work_tiles: int, sms: int, occupancy: int, heads: int) -> Sequence[Cut]:
-    """A multiple of the `heads` that a work tile walks in turn cuts its loop most evenly."""
-    filling = [blocks // work_tiles for blocks in _wave_sizes(sms, occupancy)]
-    filling += [splits - splits % heads for splits in filling]
-    counts = {min(splits, MAX_SPLITS) for splits in (1, 2, 3, 4, *filling) if splits}
-    return [(splits, splits * work_tiles) for splits in sorted(counts)]
+def _filling(work_tiles: int, sms: int, occupancy: int, heads: int, waves: int) -> Sequence[Cut]:
+    """A multiple of the `heads` that a work tile walks in turn cuts its loop most evenly. Sharing
+    those out may pay however long the launch, since the fewer it has, the more L2 can serve."""
+    counts = [1, 2, 3, 4] if heads > 1 else [1]
+    counts += [splits for splits in range(5, heads + 1) if heads % splits == 0]
+    if work_tiles < _MOST_WAVES * sms * occupancy:
+        filling = [blocks // work_tiles for blocks in _wave_sizes(sms, occupancy, waves)]
+        counts += [2, 3, 4, *filling, *(splits - splits % heads for splits in filling)]
+    distinct = {min(splits, MAX_SPLITS) for splits in counts if splits}
+    return [(splits, splits * work_tiles) for splits in sorted(distinct)]
 
 
-def _wave_sizes(sms: int, occupancy: int) -> tuple[int, ...]:
-    return sms // 2, sms, sms * occupancy, 2 * sms * occupancy
+def _wave_sizes(sms: int, occupancy: int, waves: int = 2) -> tuple[int, ...]:
+    return sms // 2, sms, *(wave * sms * occupancy for wave in range(1, waves + 1))
 
 
 def _by_length(sketch: Sketch, problem: Problem, count: Count) -> Sequence[Cut]:
