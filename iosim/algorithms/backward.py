@@ -42,7 +42,8 @@ def stages(problem: Problem, gpu: Gpu, tiles: Tiles) -> tuple[Stage, ...]:
         (read_for_scores + read_for_dk_dv + read_for_dq) * size,
         tile_q * tile_k * size,
     )
-    return layout.chained(key_outer_stages("backward", problem, gpu, tiles, block, work), gpu)
+    delta, main, *rest = key_outer_stages("backward", problem, gpu, tiles, block, work)
+    return layout.chained((delta, layout.in_full_groups(main, problem, gpu), *rest), gpu)
 
 
 def key_outer_stages(
