@@ -56,14 +56,15 @@ def repeats(
     live = min(space.walked * live_share, 2 * tile_walk * resident)
 
     # Within a wave, a work tile follows its neighbour at some lag.
+    turns = stage.run_length(stage.splits)
     tile_apart = loop_walks if stage.loop_rotated else loop_walks * _outer_over_inner(stage)
     lag = uneven * min(tile_walk * span_walks, tile_apart) * (1 - wave_share)
-    # Neighbours that each start at their own diagonal never want a tile together.
+    # Neighbours that each start at their own diagonal form a queue: no two want a tile together.
     at_diagonal = is_causal and stage.loop_reversed == (stage.outer == "query")
     if apart := 1.0 if stage.loop_rotated or at_diagonal else sliding:
         starts_behind = stage.last_tile_first != stage.loop_reversed
         lag += apart * (tile_apart if starts_behind else max(0.0, tile_apart - lag))
-        far_walks += apart * first_walks * (1 - wave_share)  # such a queue breaks about once
+        far_walks += apart * first_walks * (1 - wave_share) / turns  # it breaks about once
     lag *= k.lag_share
     near = min(lag, live) + held + once * min(1, lag / (tile_walk * resident))
     far_share = min(1, far_walks / (work_tiles - first_walks))
@@ -72,7 +73,7 @@ def repeats(
     on_offer = k.drift_spans * space.walked * span / work_tiles
     drifted = (1 - wave_share) / (1 / (k.drift_share * loop_walks) + 1 / on_offer)
     walked: Repeats = (far_share, live + held + once), (1 - far_share, near)
-    if is_causal and stage.run_length(stage.splits) > 1:
+    if is_causal and turns > 1:
         leads = _leads(stage, k.turn_share * tile_apart * uneven * (1 - sliding))
         share = (1 - far_share) / len(leads)
         walked = walked[0], *((share, min(near + lead, live + held + once)) for lead in leads)

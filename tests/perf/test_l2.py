@@ -164,6 +164,24 @@ def test_counters_of_irregular_shapes(name):
     assert_within_targets(Path(__file__).parents[2] / "benchmarks" / "data" / f"{name}.csv")
 
 
+@pytest.mark.parametrize(
+    ("batch", "heads", "kv_heads", "n"), [(2, 64, 4, 4030), (2, 28, 4, 7569), (1, 64, 8, 8192)]
+)
+def test_a_large_group_outgrows_l2_in_a_causal_backward_pass_unless_split(
+    batch, heads, kv_heads, n
+):
+    """The first takes an H100 4.45 ms without splits, of which the GEMMs explain about half."""
+    sizes = {"batch": batch, "heads": heads, "kv_heads": kv_heads}
+    problem = Problem(n, 128, causal=True, pass_="backward", **sizes)
+    whole, planned = plan(problem, H100, "flash3", Tiles(64, 128)), plan(problem, H100)
+    whole_bytes, planned_bytes = (
+        sum(t.hbm_read_bytes + t.hbm_write_bytes for t in replay(s, partitions(H100)).values())
+        for s in (whole, planned)
+    )
+    assert cost(whole).hbm_bytes == pytest.approx(whole_bytes, rel=0.25)
+    assert planned_bytes < whole_bytes / 3
+
+
 def test_cudnn_receives_whole_tiles():
     predicted = cost(plan(Problem(130, 80), H100, "torch-cudnn"))
     tile_bytes = 128 * 128 * 2

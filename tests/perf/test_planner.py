@@ -258,6 +258,13 @@ def test_a_causal_backward_pass_with_few_long_work_tiles_is_split():
     assert cost(plan(problem, gpu)).predicted_us < 1.03 * best_us
 
 
+def test_splits_fill_the_last_wave_of_a_backward_pass():
+    """102 key tiles leave 30 SMs idle, as do two, three or four times as many."""
+    problem = Problem(12971, 64, heads=8, kv_heads=1, pass_="backward")
+    waves = plan(problem, H100).stages[1].work_tile_count(problem) / H100.sms
+    assert waves / math.ceil(waves) > 0.95
+
+
 @pytest.mark.parametrize(("tile_k", "occupancy"), [(64, 2), (128, 1)])
 def test_a_main_loop_starts_early_only_if_its_blocks_cannot_share_an_sm(tile_k, occupancy):
     problem = Problem(1024, 128, pass_="backward")
