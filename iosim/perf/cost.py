@@ -241,9 +241,9 @@ def _notes(schedule: Schedule) -> Iterator[Note]:
     yield from form_notes(schedule)
     if is_crowded(schedule):
         yield Note(
-            "Under this mask blocks fall out of step, and one head's tiles crowd L2. The bytes "
-            "through HBM may be several times too high or too low. `iosim simulate` can replay "
-            "them through a cache.",
+            "Thread blocks fall out of step here, and the tiles that they share crowd L2. The "
+            "bytes through HBM may be several times too high or too low. `iosim simulate` can "
+            "replay them through a cache.",
             "uncertain_bytes",
         )
     if problem.dtype == "fp8" and not gpu.fp8_tensor_tflops:

@@ -161,18 +161,19 @@ def _totals(uses: dict[str, Use]) -> StageHbm:
 
 
 def is_crowded(schedule: Schedule) -> bool:
-    """Whether a sparse mask puts blocks out of step on a head that L2 hardly holds. The misses then
-    hang on which blocks happen to run together, and no closed form follows that."""
+    """Whether a sparse mask, or heads that take turns, put blocks out of step on more than L2
+    easily holds. The misses then hang on which blocks happen to run together, and no closed form
+    follows that."""
     problem = schedule.problem
-    if not (problem.block_mask or problem.mask):
-        return False
     for stage in schedule.stages:
-        if stage.main_loop and stage.skips_masked:
+        is_sparse = (problem.block_mask or problem.mask) and stage.skips_masked
+        turns = stage.run_length(stage.splits)
+        if stage.main_loop and (is_sparse or turns > 1):
             uses = stage_uses(stage_traffic(stage, problem), problem, Sizes(problem))
             walked_bytes = Footprint(uses, partitions(schedule.gpu), None).walked / problem.batch
-            by_query = stage.outer == "query"
-            walks = problem.kv_heads if by_query else problem.heads // stage.heads_per_tile
-            if walked_bytes / walks > CROWDED[stage.outer] * schedule.gpu.l2_bytes:
+            walks = problem.kv_heads if stage.outer == "query" else problem.heads // turns
+            limit = CROWDED[stage.outer if is_sparse else "turns"]
+            if walked_bytes / walks > limit * schedule.gpu.l2_bytes:
                 return True
     return False
 

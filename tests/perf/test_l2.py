@@ -179,6 +179,7 @@ def test_a_large_group_outgrows_l2_in_a_causal_backward_pass_unless_split(
         for s in (whole, planned)
     )
     assert cost(whole).hbm_bytes == pytest.approx(whole_bytes, rel=0.25)
+    assert "uncertain_bytes" in [note.kind for note in cost(whole).notes]
     assert planned_bytes < whole_bytes / 3
 
 
