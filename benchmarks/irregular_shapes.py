@@ -13,7 +13,6 @@ import csv
 import math
 import random
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from iosim.core.problem import Problem
@@ -43,8 +42,16 @@ def _training(rng: random.Random, widths: tuple[int, ...]) -> Problem:
         n, d, batch = _length(rng, 512, 24_000), rng.choice(widths), _log_uniform(rng, 1, 16)
         heads, causal = group * kv_heads, rng.random() < 0.75
         if heads <= 128 and (5 if causal else 10) * batch * heads * n * n * d <= 4 * MAX_FLOPS:
-            problem = Problem(n, d, batch=batch, heads=heads, kv_heads=kv_heads, dtype="bf16")
-            return replace(problem, causal=causal, pass_="backward")
+            return Problem(
+                n,
+                d,
+                batch=batch,
+                heads=heads,
+                kv_heads=kv_heads,
+                causal=causal,
+                dtype="bf16",
+                pass_="backward",
+            )
 
 
 def draw(rng: random.Random, kind: str, widths: tuple[int, ...], plain: bool = False) -> Problem:

@@ -60,9 +60,11 @@ def schedules(rng: random.Random, gpu: Gpu) -> Iterator[Schedule]:
 def training_schedules(rng: random.Random, gpu: Gpu) -> Iterator[Schedule]:
     for algorithm, shapes in TRAINING_PLAN:
         for index in range(shapes):
-            schedule = plan(problem := draw(rng, "training", (64, 128, 128, 256)), gpu, algorithm)
-            whole = plan(problem, gpu, algorithm, schedule.tiles._replace(splits=1))
-            yield whole if index % 2 else schedule
+            problem = draw(rng, "training", (64, 128, 128, 256))
+            schedule = plan(problem, gpu, algorithm)
+            if index % 2:
+                schedule = plan(problem, gpu, algorithm, schedule.tiles._replace(splits=1))
+            yield schedule
 
 
 def main() -> None:

@@ -2,7 +2,7 @@
 
     python benchmarks/race.py --out benchmarks/results/race_h100.csv   # a minute on an H100
     python benchmarks/race.py --recorded benchmarks/results/race_h100.csv
-    python benchmarks/race.py --seed 1 --out benchmarks/results/race_random_h100.csv
+    python benchmarks/race.py --seed 2 --out benchmarks/results/race_random_h100.csv
 
 Ours and cuDNN are timed live. FlashAttention-3 has to be built from source, so its time is the one
 recorded beside cuDNN's in data/race_h100.csv, scaled by how cuDNN's time has changed.

@@ -74,7 +74,7 @@ def repeats(
     drifted = (1 - wave_share) / (1 / (k.drift_share * loop_walks) + 1 / on_offer)
     walked: Repeats = (far_share, live + held + once), (1 - far_share, near)
     if is_causal and turns > 1:
-        leads = _leads(stage, k.turn_share * tile_apart * uneven * (1 - sliding))
+        leads = _leads(stage, turns, k.turn_share * tile_apart * uneven * (1 - sliding))
         share = (1 - far_share) / len(leads)
         walked = walked[0], *((share, min(near + lead, live + held + once)) for lead in leads)
     if stage.skips_masked and (problem.block_mask or problem.mask):
@@ -83,10 +83,9 @@ def repeats(
     return ((1, loop_own + live * work_tiles / iterations + drifted),), walked
 
 
-def _leads(stage: Stage, tile_apart: float) -> list[float]:
+def _leads(stage: Stage, turns: int, tile_apart: float) -> list[float]:
     """Under a key tile a group's heads take turns. A causal work tile's turn is a tile shorter than
     its neighbour's, so with each head it gets further ahead. These leads are equally likely."""
-    turns = stage.heads_per_split
     cuts, points = stage.splits * turns / stage.heads_per_tile, min(turns, _MOST_LEADS)
     return [tile_apart / cuts * ((i + 0.5) * turns / points - 0.5) for i in range(points)]
 

@@ -31,11 +31,13 @@ def cuts(sketch: Sketch, problem: Problem, count: Count) -> Sequence[Cut]:
 def _filling(work_tiles: int, sms: int, occupancy: int, heads: int, waves: int) -> Sequence[Cut]:
     """A multiple of the `heads` that a work tile walks in turn cuts its loop most evenly. Sharing
     those out may pay however long the launch, since the fewer it has, the more L2 can serve."""
-    counts = [1, 2, 3, 4] if heads > 1 else [1]
-    counts += [splits for splits in range(5, min(heads, MAX_SPLITS) + 1) if heads % splits == 0]
-    if work_tiles < _MOST_WAVES * sms * occupancy:
+    is_short = work_tiles < _MOST_WAVES * sms * occupancy
+    counts = [splits for splits in range(1, min(heads, MAX_SPLITS) + 1) if heads % splits == 0]
+    if is_short or heads > 1:
+        counts += [2, 3, 4]
+    if is_short:
         filling = [blocks // work_tiles for blocks in _wave_sizes(sms, occupancy, waves)]
-        counts += [2, 3, 4, *filling, *(splits - splits % heads for splits in filling)]
+        counts += [*filling, *(splits - splits % heads for splits in filling)]
     distinct = {min(splits, MAX_SPLITS) for splits in counts if splits}
     return [(splits, splits * work_tiles) for splits in sorted(distinct)]
 
