@@ -60,6 +60,11 @@ class Datasheet:
         """What misses here reaches HBM."""
         return self.caches[-1]
 
+    @property
+    def dies(self) -> int:
+        """That have an L2 each, with a cache behind them. The parts of a last cache share lines."""
+        return self.caches[0].partitions if len(self.caches) > 1 else 1
+
     @cached_property
     def scheduler_threads(self) -> int:
         """Those of one warp for each of an SM's schedulers."""

@@ -132,6 +132,11 @@ def _on_the_card(schedule: Schedule, launches: Sequence[LaunchCost]) -> Iterator
             "replay them through a cache.",
             "uncertain_bytes",
         )
+    if gpu.dies > 1 and (problem.domain.causal or problem.domain.is_irregular):
+        text = f"For such a call, what the {gpu.dies} dies fetch can be several times off."
+        if not (problem.top_k or problem.linear):
+            text += " `iosim simulate` can replay them through a cache."
+        yield Note(text, "uncertain_bytes")
     if problem.dtype == "fp8" and not gpu.fp8_tensor_tflops:
         text = f"{gpu.name} has no fp8 tensor cores, so the GEMMs run in 16 bits."
         yield Note(text, field="dtype")

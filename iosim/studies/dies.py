@@ -9,8 +9,7 @@ ORDERS = {"in_turn": "blocks go to the dies in turn", "by_head": "a KV head keep
 
 def in_each_order(schedule: Schedule) -> dict[str, Schedule]:
     """By the keys of ORDERS. Empty on a card whose L2 is its last cache, or is in one piece."""
-    l2, *outer = schedule.gpu.caches
-    if not outer or l2.partitions == 1:
+    if schedule.gpu.dies == 1:
         return {}
 
     def ordered(by_head: bool) -> Schedule:
@@ -22,10 +21,8 @@ def in_each_order(schedule: Schedule) -> dict[str, Schedule]:
 def remarks(own: Cost) -> list[str]:
     if not (orders := in_each_order(own.schedule)):
         return []
-    domain, dies = own.schedule.problem.domain, own.gpu.caches[0].partitions
+    domain, dies = own.schedule.problem.domain, own.gpu.dies
     fetched = (f"{size(cost(one).l2_miss_bytes)} if {ORDERS[name]}" for name, one in orders.items())
     text = f"Each of the {dies} dies has its own L2. Together they fetch {', and '.join(fetched)}"
     text += ", which leaves dies idle." if domain.batch * domain.kv_heads < dies else "."
-    if domain.causal or domain.is_irregular:
-        text += " For such a call that can be several times off: `iosim simulate` can replay it."
     return [text]

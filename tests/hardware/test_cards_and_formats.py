@@ -106,6 +106,27 @@ def test_what_the_dies_fetch_under_a_causal_mask_is_near_the_replay(n, heads, kv
         assert costs.cost(one).l2_miss_bytes == pytest.approx(replayed, rel=0.3)
 
 
+@pytest.mark.parametrize(
+    ("gpu", "mask", "warnings"),
+    [("mi300x", "--causal", 1), ("mi355x", "--window 300", 1), ("mi300x", "", 0)]
+    + [("h100", "--causal", 0)],
+)
+def test_every_answer_warns_once_of_what_the_dies_fetch_under_a_mask(cli, gpu, mask, warnings):
+    for command in ("predict", "compare --details", "sweep"):
+        call = f"{command} --n 2048 --d 128 --heads 16 {mask} --gpu {gpu}"
+        shown = [str(cli(f"{call} --json").json)]
+        shown += [" ".join(cli(call).out.split())] if command != "sweep" else []
+        for text in shown:
+            assert text.count("dies fetch can be several times off") == warnings, call
+
+
+@pytest.mark.parametrize("family", [{}, {"top_k": 64}, {"linear": "plain"}])
+def test_that_warning_offers_the_replay_only_where_there_is_one(family):
+    notes = iosim.predict(Problem(256, 64, causal=True, **family), "mi300x").notes
+    (note,) = (note for note in notes if note.kind == "uncertain_bytes")
+    assert ("iosim simulate" in note) == (not family)
+
+
 def test_a_causal_block_of_aiter_takes_two_tiles():
     """32 heads of 8 tiles are 128 blocks, which leave most of the 304 SMs idle."""
     causal = iosim.predict(Problem(2048, 128, heads=32, causal=True, dtype="bf16"), "mi300x")
