@@ -22,6 +22,7 @@ from iosim.prediction.engine import engine_us, mask_conversion_us, writes_cache
 from iosim.prediction.evidence import Evidence, Level, evidence
 from iosim.prediction.fits import ChosenFit, ErrorRange, choose_fit
 from iosim.prediction.notes import notes_on
+from iosim.prediction.terms import TENSOR_CORES, gemm_unit
 
 _KEYS = (
     *("flops", "executed_flops", "textbook_bytes", "sram_bytes", "l2_read_bytes"),
@@ -146,7 +147,8 @@ class Cost(Estimate):
     @property
     def limited_by(self) -> str:
         """The resource, or the wait, that would take longest alone, over all the launches."""
-        limit = largest(self.terms_us)
+        if (limit := largest(self.terms_us)) == TENSOR_CORES:
+            return gemm_unit(self.main.traffic.launch)
         return "decays" if limit == "softmax" and self.schedule.problem.linear else limit
 
     @property

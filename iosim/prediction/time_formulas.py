@@ -11,11 +11,11 @@ from iosim.perf.block_timing import (
 from iosim.perf.fitted import POWER
 from iosim.perf.launches import LaunchCost
 from iosim.perf.power import share_of_limit, slowdown
+from iosim.perf.roofline import largest
 from iosim.prediction.cost import Cost
+from iosim.prediction.terms import gemm_unit, named_terms_us
 from iosim.prediction.totals import flops_at_peak
 from iosim.render.terminal import duration, flops, number, paragraph, size, table
-
-_UNITS = ("tensor cores", "softmax", "shared memory")
 
 
 def explain_time(cost: Cost) -> str:
@@ -60,7 +60,7 @@ def _at_the_power_limit(cost: Cost) -> list[str]:
 
 
 def _launch(launch: LaunchCost, gpu: Gpu) -> str:
-    traffic, time = launch.traffic, launch.time
+    traffic, time, terms_us = launch.traffic, launch.time, named_terms_us(launch)
     title = (
         f"Time of {launch.name}: {_count(traffic.work_tiles, 'work tile')}, an occupancy of "
         f"{_count(time.occupancy, 'block')} per SM, so {number(time.waves)} waves"
@@ -72,9 +72,9 @@ def _launch(launch: LaunchCost, gpu: Gpu) -> str:
         rows.append(("work tiles", f"{rounds}, with {blocks}", duration(phase.rounds * tile_us)))
     rows += [
         ("start", "the launch, and what other blocks cannot hide", duration(time.start_us)),
-        ("launch", f"work tiles + start, limited by {time.limited_by}", duration(time.time_us)),
+        ("launch", f"work tiles + start, limited by {largest(terms_us)}", duration(time.time_us)),
     ]
-    alone = ", ".join(f"{name} {duration(us)}" for name, us in time.terms_us.items() if us > 0.005)
+    alone = ", ".join(f"{name} {duration(us)}" for name, us in terms_us.items() if us > 0.005)
     body = table([(f"  {label}", *rest) for label, *rest in rows], align="llr")
     return "\n".join([paragraph(title, "", "  "), body, paragraph(f"Each alone: {alone}.", "  ")])
 
@@ -83,6 +83,7 @@ def _iteration(launch: LaunchCost, gpu: Gpu) -> list[tuple[str, str, str]]:
     """Each resource's work, over one SM's calibrated rate, times the kernel's fitted weight."""
     traffic, timing, k = launch.traffic, launch.time.timing, launch.time.constants
     work, block = traffic.launch.work, traffic.launch.block
+    units = (gemm_unit(traffic.launch), "softmax", "shared memory")
     amounts = (flops(work.flops), f"{work.exponentials:,} exp", size(timing.shared_bytes))
     tflops, exponentials_per_ns, gb_per_s = map(number, sm_rates(traffic.launch, gpu))
     rates = (f"{tflops} TFLOP/s", f"{exponentials_per_ns} billion/s", f"{gb_per_s} GB/s")
@@ -101,7 +102,7 @@ def _iteration(launch: LaunchCost, gpu: Gpu) -> list[tuple[str, str, str]]:
     rows = [
         (name, f"{amount} per iteration / {rate} x {factor:.2f}", _us(us))
         for name, amount, rate, factor, us in zip(
-            _UNITS, amounts, rates, costs, times_us, strict=True
+            units, amounts, rates, costs, times_us, strict=True
         )
         if us > 0.0005
     ]

@@ -20,6 +20,7 @@ from iosim.algorithms import credited, lookup
 from iosim.core.problem import Problem
 from iosim.errors import Note
 from iosim.prediction.cost import Cost
+from iosim.prediction.terms import ORDINARY_CORES, TENSOR_CORES
 from iosim.profiling.judgement import (
     HBM_SOURCES,
     MOST_FLOPS_SHARE,
@@ -199,15 +200,16 @@ def limit(result: Judgement, model: Cost | None) -> tuple[str | None, str]:
     if result.problem and result.problem.warm_l2:
         least_bytes = max(0, least_bytes - gpu.last_cache.size_bytes)
     gb_per_s = result.hbm_gb_per_s or least_bytes / time_us / 1e3
+    unit, gemm_share = _gemms(result)
     shares = {
         "HBM": m.of_main("hbm_share") or gb_per_s / c.hbm_read_gb_per_s,
-        "tensor cores": (result.flops_share or 0) * gpu.fp16_tensor_tflops / c.tensor_tflops,
+        unit: gemm_share,
         "L2": m.of_main("l2_share") or 0,
         "shared memory": m.of_main("l1_share") or 0,
         "SM instructions": m.of_main("sm_share") or 0,
     }
-    if shares["tensor cores"] > 0.8 * shares["SM instructions"]:  # ncu counts them in that share
-        shares["tensor cores"] = max(shares["tensor cores"], shares.pop("SM instructions"))
+    if gemm_share > 0.8 * shares["SM instructions"]:  # ncu counts the GEMMs in that share
+        shares[unit] = max(gemm_share, shares.pop("SM instructions"))
     busiest = max(shares, key=shares.__getitem__)
     evidence = f"{min(1.0, shares[busiest]):.0%} busy"  # a warm L2 or a fast clock can give more
     if shares[busiest] >= BUSY:
@@ -222,6 +224,15 @@ def limit(result: Judgement, model: Cost | None) -> tuple[str | None, str]:
     if model and misfit(time_us, model) < CLOSE:
         return model.limited_by, f"predicted for {result.algorithm}, which explains this time"
     return None, evidence
+
+
+def _gemms(result: Judgement) -> tuple[str, float]:
+    """The unit that multiplies, and how busy the useful FLOPs keep it."""
+    share, gpu, passes = result.flops_share or 0, result.gpu, result.tf32_passes
+    if result.problem and result.problem.dtype == "fp32" and not passes:
+        return ORDINARY_CORES, share
+    reached = gpu.calibration.tensor_tflops / gpu.fp16_tensor_tflops
+    return TENSOR_CORES, share * max(1, passes) / reached
 
 
 def _fills_too_few_sms(result: Judgement) -> bool:

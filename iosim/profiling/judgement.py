@@ -161,6 +161,7 @@ class Judgement(NamedTuple):
     measured: Measured
     algorithm: str | None  # what the prediction is for
     predicted: Cost | None
+    is_of_its_kernel: bool  # the prediction is, and not of the card's default
     limited_by: str | None = None
     limit_evidence: str | None = None
     warnings: tuple[Note, ...] = ()  # reasons to doubt the figures, and traffic that should not be
@@ -178,16 +179,21 @@ class Judgement(NamedTuple):
         return useful_flops(self.problem) / time_us / 1e6 if self.problem and time_us else None
 
     @property
+    def tf32_passes(self) -> int:
+        """That each GEMM in fp32 takes on the tensor cores. A kernel may use them unasked."""
+        if not self.problem or self.problem.dtype != "fp32":
+            return 0
+        if self.predicted and self.is_of_its_kernel:
+            return self.predicted.main.traffic.launch.block.tf32_passes
+        return int(self.problem.tf32 and "tf32" not in self.gpu.architecture.lacks)
+
+    @property
     def flops_share(self) -> float | None:
         problem, time_us = self.problem, self.measured.time_us
         if not (problem and time_us):
             return None
-        return (
-            flops_at_peak(problem, self.gpu)
-            / time_us
-            / 1e6
-            / self.gpu.peak_tflops(problem.gemm_dtype)
-        )
+        peak_tflops = self.gpu.peak_tflops("tf32" if self.tf32_passes else problem.dtype)
+        return flops_at_peak(problem, self.gpu) / time_us / 1e6 / peak_tflops
 
     @property
     def hbm_gb_per_s(self) -> float | None:

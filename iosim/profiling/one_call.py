@@ -163,17 +163,17 @@ def _left_out(
 
 def _predict(
     problem: Problem | None, gpu: Gpu, asked: str | None, recognised: str | None, tiles: TilesLike
-) -> tuple[str | None, Cost | None]:
+) -> tuple[str | None, Cost | None, bool]:
     """A kernel that iosim has no description of is set against the card's default."""
     if problem is None:
-        return None, None
+        return None, None, False
     if asked:
-        return asked, predict(problem, gpu, asked, tiles=tiles)
+        return asked, predict(problem, gpu, asked, tiles=tiles), True
     if recognised and refusals(kernel := lookup(recognised), kernel.as_run(problem, gpu), gpu):
         recognised = None  # so it was called through another interface than the one described
     if own := predicted(problem, gpu, recognised):
-        return recognised, own
+        return recognised, own, True
     with suppress(InputError):
         name = default_kernel(problem, gpu)
-        return name, predict(problem, gpu, name)
-    return None, None
+        return name, predict(problem, gpu, name), False
+    return None, None, False

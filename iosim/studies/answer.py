@@ -20,6 +20,7 @@ _LIMITS = {
     "HBM": "the bandwidth of HBM",
     "shared memory": "the bandwidth of shared memory",
     "tensor cores": "the tensor cores",
+    "ordinary cores": "multiplying on the ordinary cores",
     "softmax": "the softmax",
     "latency": "waiting for its own instructions and loads",
     "launch": "the time of a launch",
@@ -31,6 +32,7 @@ _DEMANDS: dict[str, tuple[str, str, Callable[[Cost], int]]] = {
     "L2": ("moves", "bytes between L2 and the SMs", lambda c: c.l2_read_bytes + c.l2_write_bytes),
     "shared memory": ("moves", "bytes through shared memory", lambda cost: cost.sram_bytes),
     "tensor cores": ("executes", "FLOPs", lambda cost: cost.executed_flops),
+    "ordinary cores": ("executes", "FLOPs", lambda cost: cost.executed_flops),
 }
 
 

@@ -184,6 +184,45 @@ def test_tf32_speeds_up_only_the_kernels_that_heed_it():
         assert slow > 1.5 * fast if heeds else slow == fast
 
 
+@pytest.mark.parametrize(
+    ("more", "unit", "absent"),
+    [
+        ("--algorithm tiled", "ordinary cores", "tensor cores"),
+        ("--algorithm tiled --tf32", "tensor cores", "ordinary cores"),
+        ("--algorithm torch-efficient", "tensor cores", "ordinary cores"),  # in three passes
+        ("--algorithm torch-efficient --tf32 --gpu t4", "ordinary cores", "tensor cores"),
+    ],
+)
+def test_the_limit_in_fp32_is_the_unit_that_multiplies(cli, more, unit, absent):
+    call = f"--n 4096 --d 64 --heads 8 --dtype fp32 {more}"
+    assert cli(f"predict {call} --json").json["limited_by"] == unit
+    text = " ".join(cli(f"predict {call} --explain").out.split())
+    assert f"limited by {unit}" in text and f"Each alone: {unit}" in text
+    assert not re.search(rf"{absent} \d|limited by {absent}", text)
+
+
+def test_a_comparison_in_fp32_blames_no_tensor_cores(cli):
+    text = cli("compare --n 4096 --d 64 --heads 8 --dtype fp32 --algorithm tiled --no-measure").out
+    sentence = "limited by multiplying on the ordinary cores. Tiled executes about as many FLOPs"
+    assert sentence in " ".join(text.split())
+
+
+@pytest.mark.parametrize(
+    ("more", "tflops", "peak_tflops", "unit"),
+    [
+        ("--gpu a100-80gb", 15, 19.5, "ordinary cores"),
+        ("--gpu a100-80gb --tf32", 120, 156, "tensor cores"),
+        ("--gpu a100-80gb --algorithm torch-efficient", 36, 156, "tensor cores"),
+        ("--gpu t4 --tf32", 6, 8.1, "ordinary cores"),
+    ],
+)
+def test_a_time_in_fp32_is_judged_by_the_unit_that_multiplies(cli, more, tflops, peak_tflops, unit):
+    time_us = 4 * 8 * 4096**2 * 64 / tflops / 1e6
+    found = cli(f"judge --time-us {time_us} --n 4096 --d 64 --heads 8 --dtype fp32 {more} --json")
+    assert found.json["flops_share_of_peak"] == pytest.approx(tflops / peak_tflops, rel=0.01)
+    assert found.json["limited_by"] == unit and "% busy" in found.json["limit_evidence"]
+
+
 @pytest.mark.parametrize("format_", ["fp32 --tf32", "fp32", "FP32"])
 def test_the_default_kernel_in_fp32_is_one_that_exists(cli, format_):
     call = f"--n 4096 --d 128 --heads 8 --dtype {format_} --json"
