@@ -150,7 +150,11 @@ def _on_the_card(schedule: Schedule, launches: Sequence[LaunchCost]) -> Iterator
             text += " If TF32 is allowed, as it is by default in Triton's tl.dot, add `tf32`."
         yield Note(text, field="dtype")
     if problem.dtype == "fp32" and schedule.runnable:
-        text = "iosim's own kernels are not built for fp32. `iosim kernels` lists those that are."
+        text = "iosim's own kernels are not built for fp32. This is what a port might cost. "
+        if problem.family == "exact":
+            text += "`iosim kernels` lists any that take the call."
+        else:
+            text += "No library's is described for such a call in fp32."
         yield Note(text, field="dtype")
     for one in schedule.passes:
         if block := next((x.block for x in one.launches if x.block.is_cut_down), None):

@@ -230,6 +230,17 @@ def test_the_default_kernel_in_fp32_is_one_that_exists(cli, format_):
     assert row["member"] == alone["member"] and not lookup(row["member"]).runnable
 
 
+@pytest.mark.parametrize("n", [1, 1024])
+@pytest.mark.parametrize("family", [{"linear": "plain"}, {"linear": "kda"}, {"top_k": 256}])
+def test_in_fp32_ours_is_the_default_only_since_no_description_takes_the_call(n, family):
+    """If one comes to take it, `default_kernel` should choose that, and the note must go."""
+    problem = Problem(n, 128, n_kv=1024, heads=8, dtype="fp32", **family)
+    with pytest.raises(InputError, match="No kernel that is described"):
+        names(problem, "h100")
+    notes = " ".join(iosim.predict(problem, "h100").notes)
+    assert "No library's is described" in notes and "iosim kernels" not in notes
+
+
 def test_the_math_backend_keeps_its_scores_in_fp32():
     scores = 32 * 4096**2
     eager, math = (iosim.predict(LONG, "h100", name) for name in ("torch-eager", "torch-math"))
