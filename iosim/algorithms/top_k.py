@@ -60,8 +60,9 @@ def composed(problem: Problem, decode: Schedule) -> Schedule:
         return move._replace(tensor=tensor)
 
     def gathering(launch: Launch) -> Launch:
-        prologue, loop = (tuple(map(gathered, m)) for m in (launch.prologue, launch.main_loop))
-        return launch._replace(prologue=prologue, main_loop=loop)
+        parts = launch.prologue, launch.main_loop, launch.epilogue
+        before, loop, after = (tuple(map(gathered, moves)) for moves in parts)
+        return launch._replace(prologue=before, main_loop=loop, epilogue=after)
 
     passes = [one._replace(stands_alone=True) for one in decode.with_each_launch(gathering).passes]
     if problem.index_d:

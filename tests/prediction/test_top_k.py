@@ -12,7 +12,10 @@ import pytest
 
 import iosim
 from iosim import InputError, Problem
+from iosim.algorithms import lookup
+from iosim.algorithms.top_k import as_decode, composed
 from iosim.hardware.datasheet import changed, load_gpu
+from iosim.prediction.cost import cost
 from iosim.sim import top_k
 
 LAYER = {"d": 576, "d_v": 512, "latent": True, "heads": 128, "kv_heads": 1, "causal": True}
@@ -34,6 +37,28 @@ def test_counts_of_deepseeks_layer():
     assert cost.peak_memory_bytes == arrays_bytes + indexer_bytes
     (keys,) = (tensor for tensor in cost.tensors if tensor.name == "K")
     assert (keys.l2_read_bytes, keys.hbm_read_bytes) == (2 * 4096 * 2048 * 1152, 2048 * 1152)
+
+
+def test_keys_that_a_rule_loads_in_an_epilogue_are_gathered_too():
+    problem = Problem(64, 128, n_kv=8192, heads=16, kv_heads=2, top_k=1024)
+    paged = replace(as_decode(problem, lookup("flash2")), top_k=None)
+    decode = iosim.predict(paged, "h100", "flash2").schedule
+
+    def with_v_last(launch):
+        v = tuple(move for move in launch.main_loop if move.tensor.name == "V")
+        return launch._replace(epilogue=v + launch.epilogue)
+
+    usual = cost(composed(problem, decode))
+    own = cost(composed(problem, decode.with_each_launch(with_v_last)))
+    assert own.l2_read_bytes > usual.l2_read_bytes
+    assert own.peak_memory_bytes == usual.peak_memory_bytes  # V has n_kv rows, and not one a slot
+
+
+def test_keys_that_are_scaled_in_place_keep_their_size():
+    problem = Problem(64, 128, n_kv=8192, heads=16, kv_heads=2, top_k=1024, dtype="fp32")
+    schedule = iosim.predict(problem, "h100", "torch-math").schedule
+    (keys,) = (tensor for tensor in schedule.tensors if tensor.name == "K")
+    assert keys.stored_bytes(schedule.domain_of(keys)) == 8192 * 2 * 128 * 4
 
 
 def draw(rng):
