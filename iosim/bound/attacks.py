@@ -19,6 +19,7 @@ SEEDED_METHODS = {False: "seeded search", True: "seeded, several SMs"}
 TRIES_PER_GRAPH = 100
 MAX_SEARCH_PRODUCTS = 2**16
 MAX_SEARCH_SMS = 256
+_SHAPE = ("n", "n_kv", "d", "heads", "kv_heads", "causal", "window")
 
 # (n, n_kv, d, causal, M), for the exact search without and with the softmax's division.
 TINY_PRODUCTS = ((2, 2, 1, False, 3), (2, 2, 1, False, 4), (2, 2, 1, False, 5), (1, 2, 2, False, 3),
@@ -47,7 +48,7 @@ class Attempt(NamedTuple):
         problem = self.problem
         return {
             "method": self.method,
-            **{name: getattr(problem, name) for name in ("n", "n_kv", "d", "causal", "window")},
+            **{name: getattr(problem, name) for name in _SHAPE},
             "block_mask": problem.block_mask and problem.block_mask.table(),
             "m": self.bound.capacity_elements,
             "sms": self.bound.sms,

@@ -16,6 +16,15 @@ def test_no_seeded_schedule_is_below_it_and_some_meet_it():
     assert sum(attempt.least == attempt.bound.elements for attempt in attempts) >= 5
 
 
+def test_an_attacks_row_holds_all_that_its_bound_follows_from():
+    rows = [attempt.to_dict() for attempt in link_attacks.link_attacks(2_000, 0)]
+    assert any(row["heads"] > row["kv_heads"] > 1 for row in rows)
+    for row in rows:
+        shape = {key: row[key] for key in ("n", "n_kv", "d", "heads", "kv_heads", "causal")}
+        problem = Problem(**shape, window=row["window"])
+        assert minimum_link_elements(problem, row["sms"]) == row["lower_bound"]
+
+
 def test_one_element_more_fails(monkeypatch):
     def inflated(problem, gpus):
         true = minimum_link_elements(problem, gpus)
