@@ -22,7 +22,6 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from datetime import date
 from functools import cache
 from itertools import islice
 from multiprocessing.pool import AsyncResult
@@ -33,9 +32,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks import files
 from benchmarks.lanes import KEPT_BYTES, SPAWN, Card, Lane, LaneError, yield_the_cores
-from iosim import __version__
 from iosim.algorithms.schedule import Schedule
-from iosim.core.measurements import ShapeRow, problem_cells, tiles_cell
+from iosim.core.measurements import ShapeRow, problem_cells
 from iosim.errors import InputError
 from iosim.formats.csvfile import write_table
 from iosim.gpu import compiler, launch
@@ -44,6 +42,7 @@ from iosim.gpu.timing import Timing
 from iosim.gpu.workspace import forward_for
 from iosim.prediction.planner import plan
 from iosim.prediction.totals import peak_memory_bytes
+from iosim.studies.bench import timed_cells
 from iosim.studies.recorded import is_stale
 
 NEW_CELLS = ("time_us", "spread", "member", "member_tiles", "kernel_hash", "versions", "date")
@@ -190,15 +189,13 @@ def outcomes(
             lanes[:] = [lane for lane in lanes if lane not in failed] + starting
 
 
-def _cells(job: Job, outcome: Timing | str, versions: str) -> dict[str, Any]:
+def _cells(job: Job, outcome: Timing | str, versions: dict[str, str]) -> dict[str, Any]:
     cells = {"file": job.place[0].name, "row": row_key(job.row)}
     if isinstance(outcome, str):
         print(f"{cells['file']}, line {job.row.line}: {outcome}", file=sys.stderr, flush=True)
         return cells | {"error": outcome}
-    schedule, figures = job.schedule, (round(outcome.time_us, 3), round(outcome.spread, 4))
-    ran = schedule.algorithm, tiles_cell(schedule.tiles), kernel_hash(schedule)
-    new = (*figures, *ran, versions, date.today().isoformat())
-    return cells | dict(zip(NEW_CELLS, new, strict=True))
+    figures = {"time_us": round(outcome.time_us, 3), "spread": round(outcome.spread, 4)}
+    return cells | figures | timed_cells(job.schedule, versions)
 
 
 def ablate(out: Path, end: float) -> None:
@@ -214,7 +211,7 @@ def record(folder: Path, seconds: float, card: Card, lane_count: int) -> None:
     start, name = time.monotonic(), card.name()
     folder.mkdir(parents=True, exist_ok=True)
     rows = [row for row in saved(folder) if row["time_us"]]
-    versions = " ".join(f"{k}={v}" for k, v in {"iosim": __version__, **card.versions()}.items())
+    versions = card.versions()
     timed, failed, saved_at = 0, 0, start
 
     def save() -> None:

@@ -11,24 +11,21 @@ import argparse
 import csv
 import time
 from collections.abc import Iterator
-from datetime import date
 from pathlib import Path
 from typing import Any
 
 from benchmarks.files import FLA
-from iosim import __version__
 from iosim.algorithms import lookup
 from iosim.algorithms.schedule import Schedule
-from iosim.core.measurements import COUNTER_COLUMNS, problem_cells, read_rows, tiles_cell
+from iosim.core.measurements import COUNTER_COLUMNS, problem_cells, read_rows
 from iosim.core.problem import Problem
 from iosim.gpu import counters, device, measure, timing
 from iosim.gpu.cards import choose_gpu
 from iosim.gpu.linear import workspace
 from iosim.gpu.linear.launch import Launcher
-from iosim.gpu.sources import kernel_hash
 from iosim.hardware.datasheet import Gpu
 from iosim.prediction.planner import plan
-from iosim.studies.bench import COLUMNS
+from iosim.studies.bench import COLUMNS, timed_cells
 
 
 def call(rule: str, batch: int, heads: int, kv_heads: int, n: int, **more: Any) -> Problem:
@@ -76,16 +73,11 @@ def schedules(gpu: Gpu) -> list[Schedule]:
 
 
 def cells(schedule: Schedule) -> dict[str, Any]:
-    versions = {"iosim": __version__, **measure.versions()}
     return {
         "gpu": device.present_name(),
         "impl": "tiled" if schedule.kernels[0].fused else "naive",
         **problem_cells(schedule.problem),
-        "member": schedule.algorithm,
-        "member_tiles": tiles_cell(schedule.tiles),
-        "kernel_hash": kernel_hash(schedule),
-        "versions": " ".join(f"{name}={version}" for name, version in versions.items()),
-        "date": date.today().isoformat(),
+        **timed_cells(schedule, measure.versions()),
     }
 
 

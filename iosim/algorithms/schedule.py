@@ -62,6 +62,11 @@ class Schedule:
         return sum((self._on_the_batch(one, one.launches) for one in self.passes), ())
 
     @property
+    def main_launch(self) -> Launch:
+        """The first that has a main loop."""
+        return next(launch for launch in self.launches if launch.main_loop)
+
+    @property
     def textbook(self) -> Launches:
         return sum((self._on_the_batch(one, one.textbook) for one in self.passes), ())
 

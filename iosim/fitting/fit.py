@@ -20,7 +20,7 @@ from iosim.errors import InputError, LimitError
 from iosim.fitting.validate import Score, quantile, schedule_of, score
 from iosim.perf.constants import Constants
 from iosim.perf.l2 import LaunchHbm, hbm_traffic
-from iosim.perf.launches import cold_share, launch_times
+from iosim.perf.launches import launch_times
 from iosim.perf.traffic import LaunchTraffic, launch_traffic
 from iosim.prediction.cost import Cost, constants_of, cost
 from iosim.prediction.engine import engine_us, writes_cache
@@ -64,10 +64,7 @@ class Sample:
         chosen, warm_l2 = self.cost.first_fit._replace(fit=fit), bool(one.problem.warm_l2)
         constants = [constants_of(one, launch, chosen, gpu) for launch in one.launches]
         time_us = sum(time.time_us for time in launch_times(traffic, hbm, constants, gpu, warm_l2))
-        if not writes_cache(one, chosen):
-            return time_us
-        k = next(k for k, t in zip(constants, traffic, strict=True) if t.iterations)
-        return time_us + engine_us(one, gpu, cold_share(hbm, k, gpu) if warm_l2 else 1.0, k)
+        return time_us + (engine_us(one, gpu, constants, hbm) if writes_cache(one, chosen) else 0)
 
     @property
     def _pass(self) -> KernelPass:

@@ -37,6 +37,7 @@ from iosim.parallel import links
 from iosim.perf.plan import Plan, Transfer
 from iosim.prediction.cost import Cost, cost
 from iosim.prediction.planner import plan
+from iosim.prediction.predict import cached_cost
 
 # Kernels beside a block's GEMMs.
 _INDEXER_KERNELS = 3  # norm and rotation, quantizing, the cache write
@@ -264,7 +265,7 @@ class Forward(Timeline):
         style, engine, gpu = self.model.style, self.engine, self.gpu
         problem = replace(problem, softcap=style.softcap, sinks=style.sinks, warm_l2=False)
         if self.serving.algorithm:
-            one = _attention_cost(problem, gpu, self.serving.algorithm)
+            one = cached_cost(problem, gpu, self.serving.algorithm)
             self.notes |= dict.fromkeys(note for note in one.notes if note.kind != "assumed")
             return one
         paged = replace(problem, page_size=engine.page_size)
@@ -275,7 +276,7 @@ class Forward(Timeline):
         for kernel in map(lookup, (*first, *engine.kernels)):
             seen = as_decode(paged, kernel) if problem.top_k else paged
             if not limit_notes(kernel, kernel.as_run(seen, gpu), gpu):
-                one = _attention_cost(paged, gpu, kernel.name)
+                one = cached_cost(paged, gpu, kernel.name)
                 self.notes |= dict.fromkeys(note for note in one.notes if note.kind == "unfitted")
                 return one
         stand_in = gpu.architecture.library or _STAND_IN
@@ -284,7 +285,7 @@ class Forward(Timeline):
             f"attention on this card. {stand_in} stands in."
         )
         self.notes[Note(text, "unfitted")] = None
-        return _attention_cost(paged, gpu, stand_in)
+        return cached_cost(paged, gpu, stand_in)
 
 
 def _cut_for_one_rank(matrices: tuple[Matrix, ...], ranks: int) -> list[Matrix]:
@@ -328,11 +329,6 @@ def _top_k_problem(block: Attention, dense: Problem, context: int) -> Problem:
         index_heads=block.indexer.heads if block.indexer else None,
         index_d=block.indexer.head_dim if block.indexer else None,
     )
-
-
-@lru_cache(maxsize=64)
-def _attention_cost(problem: Problem, gpu: Gpu, kernel: str) -> Cost:
-    return cost(plan(problem, gpu, kernel))
 
 
 @lru_cache(maxsize=64)

@@ -56,13 +56,9 @@ class _Tally:
     squared_output: float = 0.0
 
 
-def main_launch(schedule: Schedule) -> Launch:
-    return next(launch for launch in schedule.launches if launch.main_loop)
-
-
 def count(schedule: Schedule, source: Source, threshold: float, progress: Progress) -> Skipped:
     """With the exact kernel's own tiles, packed heads and KV splits."""
-    p, launch, tally = schedule.problem, main_launch(schedule), _Tally()
+    p, launch, tally = schedule.problem, schedule.main_launch, _Tally()
     mask = Mask(min(p.n, MAX_KEYS), min(p.n_kv, MAX_KEYS), p.causal)
     together, tiles = launch.heads_per_tile, ceil_div(mask.n, launch.tile_q)
     units = p.batch * p.heads // together
@@ -113,7 +109,7 @@ def _work_tile(
 
 def cost_with(schedule: Schedule, skipped: Skipped) -> Cost:
     """The exact kernel's cost with its iterations lightened evenly, as if the test were free."""
-    main, keys = main_launch(schedule), tensors(schedule.problem).k
+    main, keys = schedule.main_launch, tensors(schedule.problem).k
     traffic = [launch_traffic(launch) for launch in schedule.launches]
     traffic = [_lightened(t, skipped, keys) if t.launch is main else t for t in traffic]
     return cost(schedule, traffic)

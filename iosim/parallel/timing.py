@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 from iosim.core.problem import Problem
 from iosim.formats.files import DATA, shipped_toml
@@ -14,9 +13,10 @@ from iosim.parallel.layouts import Layout
 from iosim.parallel.steps import Exchange, Sizes, Work, held_bytes, link_bytes, steps_of
 from iosim.perf.fitted import RANGES
 from iosim.perf.plan import Plan, Span, Transfer, estimate
-from iosim.prediction.cost import Cost, cost
-from iosim.prediction.evidence import Level
-from iosim.prediction.planner import plan
+from iosim.prediction.cost import Cost
+from iosim.prediction.evidence import Evidence, Level, weakest
+from iosim.prediction.fits import ErrorRange
+from iosim.prediction.predict import cached_cost
 
 PATH = DATA / "parallel.toml"
 TABLE = shipped_toml(PATH)
@@ -45,7 +45,7 @@ class Machine:
     merge_passes: float = TABLE["merge_passes"]
 
     def kernel(self, call: Problem) -> Cost:
-        return _kernel_cost(call, self.gpu, self.algorithm)
+        return cached_cost(call, self.gpu, self.algorithm)
 
     def busy(self, work: Work) -> Busy:
         rates = self.gpu.calibration
@@ -62,11 +62,6 @@ class Machine:
                 self.gpu, ranks, size_bytes / self.gpus, stride * self.stride, job
             )
         ]
-
-
-@lru_cache(maxsize=4096)
-def _kernel_cost(call: Problem, gpu: Gpu, algorithm: str) -> Cost:
-    return cost(plan(call, gpu, algorithm))
 
 
 @dataclass(frozen=True)
@@ -149,7 +144,7 @@ def _scratch_bytes(kernel: Cost) -> int:
 
 def _evidence(
     problem: Problem, layout: Layout, kernels: Sequence[Cost], used: Sequence[str]
-) -> tuple[Level, tuple[float, float]]:
+) -> Evidence:
     """The weakest of the kernels' and the layout's. Whole calls were timed only in some layouts, on
     long sequences, and through some links."""
     timed = TABLE["timed"]
@@ -161,10 +156,9 @@ def _evidence(
         and not problem.window
         and set(used) <= set(timed["links"])
     )
-    levels = [each.evidence for each in kernels]
-    ranges: list[tuple[float, float]] = [each.error_range for each in kernels]
+    parts = [Evidence(each.evidence, each.error_range) for each in kernels]
     if layout.gpus > 1:
-        levels.append("fitted" if is_like_the_rows else "unchecked")
-        ranges.append(TABLE["range"] if is_like_the_rows else RANGES["unchecked"])
-    lows, highs = zip(*ranges, strict=True)
-    return max(levels, key=get_args(Level).index), (min(lows), max(highs))
+        level: Level = "fitted" if is_like_the_rows else "unchecked"
+        error = TABLE["range"] if is_like_the_rows else RANGES["unchecked"]
+        parts.append(Evidence(level, ErrorRange(*error)))
+    return weakest(parts)

@@ -11,11 +11,10 @@ from iosim.core.launch import Launch, Tiles
 from iosim.errors import Note
 from iosim.hardware.datasheet import Gpu
 from iosim.perf.constants import Constants
-from iosim.perf.l2 import hbm_traffic
-from iosim.perf.launches import LaunchCost, Run, cold_share
+from iosim.perf.launches import LaunchCost, Run
 from iosim.perf.plan import Estimate, Plan, Span, estimate
 from iosim.perf.roofline import largest, plain_roofline_us
-from iosim.perf.traffic import LaunchTraffic, launch_traffic, padding_bytes, tensor_traffic
+from iosim.perf.traffic import LaunchTraffic, padding_bytes, tensor_traffic
 from iosim.perf.visits import block_counts
 from iosim.prediction import totals
 from iosim.prediction.engine import engine_us, mask_conversion_us, writes_cache
@@ -235,7 +234,8 @@ def plan_of(
         if traffic:
             runs = [Run(t.launch, run.constants, t) for run, t in zip(runs, traffic, strict=True)]
         if writes_cache(one, chosen):
-            steps.insert(0, _cache_write(one, runs, gpu))
+            time_us = engine_us(one, gpu, [run.constants for run in runs])
+            steps.insert(0, Span("write the KV cache", "HBM", time_us))
         steps += [Plan(one.kernel.name, runs, warm_l2=warm_l2)] if one.queries else runs
     return Plan(schedule.algorithm, steps, warm_l2=warm_l2)
 
@@ -246,13 +246,6 @@ def constants_of(one: KernelPass, launch: Launch, chosen: ChosenFit, gpu: Gpu) -
     if converts_mask and any(move.tensor.changes_scores for move in launch.main_loop):
         return k._replace(start_us=k.start_us + mask_conversion_us(one, gpu))
     return k
-
-
-def _cache_write(one: KernelPass, runs: Sequence[Run], gpu: Gpu) -> Span:
-    k, missed = next(run.constants for run in runs if run.launch.main_loop), 1.0
-    if one.problem.warm_l2:
-        missed = cold_share(hbm_traffic([launch_traffic(run.launch) for run in runs], gpu), k, gpu)
-    return Span("write the KV cache", "HBM", engine_us(one, gpu, missed, k))
 
 
 def hbm_by_tensor(schedule: Schedule) -> dict[str, tuple[int, int]]:

@@ -15,18 +15,20 @@ OURS = "tiled"
 _OUR_INSTRUCTIONS = ("mma", "wgmma")
 
 
-def has_native_kernel(gpu: Gpu) -> bool:
-    """Whether one of our kernels runs on the card, with its fastest matrix instruction."""
+def defaults_to_ours(gpu: Gpu, dtype: str, is_top_k: bool) -> bool:
+    """Whether one of our kernels runs on the card, with its fastest matrix instruction. Elsewhere
+    it would make the card look slow. None is built for top-k attention, or for fp32."""
     return (
         "async_copies" in gpu.architecture.features
         and gpu.architecture.instruction in _OUR_INSTRUCTIONS
+        and not is_top_k
+        and dtype != "fp32"
     )
 
 
 def default_kernel(problem: Problem, gpu: Gpu) -> str:
-    """Ours, where that is what the card can do. Elsewhere it would make the card look slow.
-    None of ours is built for top-k attention, or for fp32."""
-    is_ours = has_native_kernel(gpu) and not problem.top_k and problem.dtype != "fp32"
+    """Ours, where that is what the card can do, or no fused library takes the call."""
+    is_ours = defaults_to_ours(gpu, problem.dtype, bool(problem.top_k))
     return OURS if is_ours else best_library(problem, gpu) or OURS
 
 

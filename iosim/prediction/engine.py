@@ -1,11 +1,16 @@
 """The small launches that an inference engine, or SDPA, puts before its attention kernel."""
 
+from collections.abc import Sequence
+
 from iosim.algorithms.forms import score_input
 from iosim.algorithms.schedule import KernelPass
 from iosim.core.launch import Block
 from iosim.hardware.datasheet import Gpu
 from iosim.perf.constants import Constants
 from iosim.perf.fitted import ENGINE, LOADS
+from iosim.perf.l2 import LaunchHbm, hbm_traffic
+from iosim.perf.launches import cold_share
+from iosim.perf.traffic import launch_traffic
 from iosim.prediction.fits import ChosenFit
 
 
@@ -14,11 +19,17 @@ def writes_cache(one: KernelPass, chosen: ChosenFit) -> bool:
     return bool(is_engine) and one.pass_ == "forward"
 
 
-def engine_us(one: KernelPass, gpu: Gpu, missed: float, k: Constants) -> float:
-    """Writing the new keys and values to the cache, and casting Q, with `missed` of their bytes
-    not in L2. What a launch takes when it moves nothing is in the kernel's own start."""
-    problem, engine = one.problem, one.kernel
-    rates = gpu.calibration
+def engine_us(
+    one: KernelPass, gpu: Gpu, constants: Sequence[Constants], cold_hbm: Sequence[LaunchHbm] = ()
+) -> float:
+    """Writing the new keys and values to the cache, and casting Q. What a launch takes when it
+    moves nothing is in the kernel's own start. `constants` are those of the pass's launches, and
+    so is `cold_hbm`, if the caller has it already."""
+    problem, engine, rates, missed = one.problem, one.kernel, gpu.calibration, 1.0
+    k = next(k for k, launch in zip(constants, one.launches, strict=True) if launch.main_loop)
+    if problem.warm_l2:
+        cold_hbm = cold_hbm or hbm_traffic(list(map(launch_traffic, one.launches)), gpu)
+        missed = cold_share(cold_hbm, k, gpu)
     tokens = sum(mask.n * count for mask, count in problem.sequences)
     copy_us = (missed * 2 / rates.hbm_copy_gb_per_s + (1 - missed) / rates.l2_write_gb_per_s) / 1e3
     copied_bytes = tokens * problem.kv_heads * problem.kv_width * problem.kv_element_bytes

@@ -1,7 +1,7 @@
 """How much is known of a prediction, and the range that it deserves."""
 
 from collections.abc import Sequence
-from functools import lru_cache, reduce
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from iosim.algorithms import unbuilt
@@ -57,12 +57,13 @@ def evidence(schedule: Schedule, fits: Sequence[ChosenFit]) -> Evidence:
     """The weakest of its passes', each of which has one of the `fits`."""
     each = zip(schedule.passes, fits, strict=True)
     is_built = not unbuilt(schedule)
-    return reduce(_weaker, [_of_pass(one, fit, schedule.gpu, is_built) for one, fit in each])
+    return weakest([_of_pass(one, fit, schedule.gpu, is_built) for one, fit in each])
 
 
-def _weaker(one: Evidence, other: Evidence) -> Evidence:
-    level = max(one.level, other.level, key=_LEVELS.index)
-    return Evidence(level, _spanning(one.error, other.error))
+def weakest(parts: Sequence[Evidence]) -> Evidence:
+    """The lowest level, and a range that holds them all."""
+    levels, errors = zip(*parts, strict=True)
+    return Evidence(max(levels, key=_LEVELS.index), _spanning(*errors))
 
 
 def _of_pass(one: KernelPass, chosen: ChosenFit, gpu: Gpu, is_built: bool) -> Evidence:

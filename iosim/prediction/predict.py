@@ -1,6 +1,7 @@
 """The cost of one algorithm for one problem."""
 
 from collections.abc import Mapping, Sequence, Sized
+from functools import lru_cache
 
 from iosim.algorithms import with_options
 from iosim.algorithms.schedule import Schedule
@@ -23,6 +24,12 @@ def predict(
 ) -> Cost:
     """Counts and predicts, and never looks at a measurement."""
     return cost(schedule_for(problem, gpu, algorithm, tiles))
+
+
+@lru_cache(maxsize=4096)
+def cached_cost(problem: Problem, gpu: Gpu, algorithm: str) -> Cost:
+    """With the planner's tiles, for studies that meet the same call many times."""
+    return cost(plan(problem, gpu, algorithm))
 
 
 def kernel_for(problem: Problem, gpu: Gpu, algorithm: str | None, tiles: TilesLike = None) -> str:

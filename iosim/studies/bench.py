@@ -136,26 +136,35 @@ def _plan(job: Job) -> Schedule | str:
 
 def _run(job: Job, schedule: Schedule, counters: Mapping[str, float]) -> Outcome:
     from iosim.gpu import measure
-    from iosim.gpu.sources import kernel_hash
 
     try:
         measured = measure_live(schedule)
     except Exception as error:  # CuPy's compiler, driver and runtime errors share no other base
         reason = " ".join(str(error).split()) or type(error).__name__
         return Outcome(job, _row(job, error=reason), failed=not isinstance(error, InputError))
-    versions = {"iosim": __version__, **measure.versions()}
     row = _row(
         job,
         gpu=measured.card,
         time_us=round(measured.time_us, 3),
         spread=measured.spread and round(measured.spread, 4),
-        member=schedule.algorithm,
-        member_tiles=tiles_cell(schedule.tiles),
-        kernel_hash=kernel_hash(schedule),
-        versions=" ".join(f"{name}={version}" for name, version in versions.items()),
+        **timed_cells(schedule, measure.versions()),
         **counters,
     )
     return Outcome(job, row)
+
+
+def timed_cells(schedule: Schedule, versions: Mapping[str, str]) -> dict[str, str]:
+    """Which kernel was timed, under which `versions` of CUDA's software, and when."""
+    from iosim.gpu.sources import kernel_hash
+
+    software = {"iosim": __version__, **versions}
+    return {
+        "member": schedule.algorithm,
+        "member_tiles": tiles_cell(schedule.tiles),
+        "kernel_hash": kernel_hash(schedule),
+        "versions": " ".join(f"{name}={version}" for name, version in software.items()),
+        "date": date.today().isoformat(),
+    }
 
 
 def _row(job: Job, **cells: Any) -> dict[str, Any]:

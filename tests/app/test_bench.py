@@ -2,6 +2,7 @@ import csv
 
 import pytest
 
+from benchmarks.collect import linear_times
 from iosim.core.measurements import read_rows
 from iosim.errors import CheckError
 from iosim.gpu import ablate, counters
@@ -37,6 +38,14 @@ def test_a_row_records_what_ran_and_where(cli, card, out):
         assert "cupy=14.2" in row.source.text("versions")
         assert row.source.text("format_version") == "1"
     assert [(r.algorithm, r.figures["time_us"]) for r in rows] == [("naive", 50), ("tiled", 20)]
+
+
+def test_the_script_for_linear_attention_records_what_bench_does(cli, card, out):
+    cli("bench --n 1024 --d 128 --linear plain --algorithm tiled --out", out)
+    (row,), (schedule,) = read_rows(out).rows, card.timed
+    cells = linear_times.cells(schedule)
+    for name in ("gpu", "impl", "member", "member_tiles", "kernel_hash", "versions", "date"):
+        assert cells[name] == row.source.text(name)
 
 
 def test_rows_that_cannot_run_are_reported_and_the_rest_go_on(bench, out):

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks import figures, files, lanes, record, refresh, stale
+from iosim import __version__
 from iosim.core.measurements import read_rows
 from iosim.errors import CheckError
 from iosim.gpu import measure, timing
@@ -94,6 +95,8 @@ def test_stale_rows_get_new_times_and_no_other_line_changes(own, tmp_path):
     rows = read_rows(path).rows[:3]
     assert [row.figures["time_us"] for row in rows] == [256, 512, 768]
     assert rows[1].ran == ("flash2", (128, 32, 2))
+    assert rows[1].source.text("versions") == f"iosim={__version__} cupy=14.2"
+    assert rows[1].source.text("date") > "2026-01-02"
     assert all(tuple(row.tiles.values()) == row.ran[1] for row in rows)
     assert not any(map(is_stale, rows)) and path.read_text().endswith(bad)
     assert refresh.take_in(tmp_path / "out") == {path: 0}

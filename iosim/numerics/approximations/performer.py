@@ -93,7 +93,7 @@ def steps(problem: Problem, gpu: Gpu, settings: Settings) -> list[Plan]:
 def _causal_steps(problem: Problem, gpu: Gpu, m: int) -> list[Plan]:
     """The paper's prefix sum, over chunks and not single keys, so that it runs in parallel."""
     like = plan(resized(problem, n=4096, n_kv=m, batch=gpu.sms), gpu)  # a full card's kernel
-    main = next(one for one in like.launches if one.main_loop)
+    main = like.main_launch
     t, chunk = tensors(problem), min(like.tiles.tile_q, problem.n)
     chunks, d, size = ceil_div(problem.n, chunk), problem.d, t.o.element_bytes
 

@@ -19,7 +19,7 @@ from iosim.core.problem import Problem
 from iosim.errors import ConflictError, InputError, LimitError, MissingError
 from iosim.formats.numbers import list_items
 from iosim.gpu.cards import choose_gpu, listed
-from iosim.prediction.default import OURS, default_kernel, has_native_kernel
+from iosim.prediction.default import OURS, default_kernel, defaults_to_ours
 from iosim.prediction.predict import given_tiles
 
 Point = Mapping[str, Any]  # one combination of a grid
@@ -96,8 +96,8 @@ def make_grid(given: Mapping[str, Any]) -> Grid:
     if "d" not in lists:
         raise MissingError("d is missing. Give it as in `d=64`.")
     axes: dict[str, Sequence[Any]] = {name: _checked(name, lists[name]) for name in lists}
-    needs_library = "top_k" in axes or "fp32" in axes.get("dtype", ())
-    if is_left_open and (needs_library or not all(map(has_native_kernel, axes["gpu"]))):
+    cases = product(axes["gpu"], axes.get("dtype", [Problem(1, 1).dtype]), ["top_k" in axes])
+    if is_left_open and not all(defaults_to_ours(*case) for case in cases):
         axes["algorithm"] = [None]  # each row gets its card's default
     return Grid(axes, fixed)
 
