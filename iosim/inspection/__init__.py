@@ -11,6 +11,6 @@ def check_extra() -> None:
     """Before any other module of this folder is imported."""
     if missing := [name for name in ("torch", "triton") if not find_spec(name)]:
         raise MissingError(
-            f"Reading a Triton kernel needs {' and '.join(missing)}. In iosim's folder, run "
-            "pip install '.[triton]'."
+            f"Reading a Triton kernel needs {' and '.join(missing)}. "
+            f"Run `pip install {' '.join(missing)}`."
         )

@@ -65,7 +65,7 @@ def fetch(address: Address, file: str, ask: bool = True) -> Fetched:
     except ImportError:
         raise FileError(
             f"There is no file or folder {address}, and hub names need huggingface_hub. "
-            f"Run `pip install 'iosim[hub]'`, or {_BY_HAND}."
+            f"Run `pip install huggingface_hub`, or {_BY_HAND}."
         ) from None
     wanted = address.name, address.folder + file
     at = {"revision": address.revision} if address.revision else {}

@@ -95,7 +95,7 @@ def test_a_refusal_is_one_line_with_the_users_own(run, name, words, at):
 
 def test_the_missing_extra_is_named(run, monkeypatch):
     monkeypatch.setattr(inspection, "find_spec", lambda name: name != "triton")
-    assert "needs triton" in run("copy").error
+    assert "needs triton. Run `pip install triton`." in run("copy").error
 
 
 def test_a_backward_pass_is_caught_and_nothing_stays_patched():

@@ -126,4 +126,4 @@ def test_other_pages_are_refused(cli, hub, page):
 
 def test_a_hub_name_without_the_extra(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    assert "iosim[hub]" in cli("model org/name").error
+    assert "`pip install huggingface_hub`" in cli("model org/name").error
