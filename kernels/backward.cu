@@ -29,8 +29,7 @@ DEVICE void add_atomically(const Matrix<4>& to, int row, int column, const Fragm
 KERNEL backward(const Shape shape, const Tensor<> k, const Tensor<> v, const Tensor<> q,
                 const Tensor<> d_out, const Tensor<4> lse, const Tensor<4> delta,
                 const Tensor<4> dq_sum, const KeyGradient dk, const KeyGradient dv) {
-  follow_previous_launch();
-  const WorkTile& work = find_shared_work(shape);
+  const WorkTile& work = begin_shared_work(shape);
   using Keys = Tile<TILE_K, D>;
   using Pooled = Tile<TILE_K, TILE_Q>;
   auto statistics = reinterpret_cast<float(*)[2][TILE_Q]>(shared_memory);  // [buffer][lse, delta]

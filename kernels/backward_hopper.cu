@@ -9,6 +9,12 @@
 
 static_assert(TILE_K == 128 && TILE_Q == (D <= 64 ? 128 : 64), "two pieces must cover dQ");
 
+// Shared memory's bandwidth sets the pace, so where registers allow, they hold some of V's columns.
+constexpr int HELD = SOFTCAP || RANGES || D < 64 ? 0 : 64;
+// Whether the sums start from what has to be subtracted: S - log-sum-exp, and dP - delta. A cap
+// comes between S and the log-sum-exp, and a tile of 128 queries leaves too few registers.
+constexpr bool SEEDED = !SOFTCAP && TILE_Q == 64;
+
 struct Storage : Tiles {
   Panels<TILE_K, 2 * TILE_Q> ds[2];
   Panels<64, 4 * 64> dq[2];  // one for each consumer
@@ -52,7 +58,7 @@ DEVICE void add_pieces(Storage& shared, const Shape& shape, const MappedTensor<4
       const int consumer = index % 2, query = iter.tile * TILE_Q + 64 * piece_row(consumer);
       shared.dq_ring.wait(piece);
       dq_sum.queries(work, iter.head).add(shared.dq[consumer], query, 64 * piece_column(consumer));
-      wait_for_additions();
+      wait_for_stores();
       shared.dq_ring.empty[consumer].arrive();
     }
   });
@@ -71,52 +77,46 @@ DEVICE void consume(Storage& shared, const Shape& shape, const KeyGradient& dk,
     Fragment<D> key_gradient, value_gradient;
     key_gradient.clear(), value_gradient.clear();
     stream.key_ring.wait(round);
+    Operand<HELD> held;
+    load_operand(held, v, own_row);
 
     const u32 first = item, end = item + work.iters;
     for (; item != end; item++) {
       const auto &q = shared.q[item % STAGES], &d_out = shared.d_out[item % STAGES];
       stream.ring.wait(item);
-      const Iteration iter = stream.iter[item % STAGES];
+      const auto &log_sums = stream.log_sums[item % STAGES], &deltas = stream.deltas[item % STAGES];
 
-      // The sums start from what has to be subtracted: S - log-sum-exp, and dP - delta.
       Fragment<TILE_Q> p, ds;
-#if SOFTCAP  // but the cap comes between S and the log-sum-exp
-      p.clear();
-#else
-      stream.log_sums[item % STAGES].spread(p, unscale);
-#endif
-      stream.deltas[item % STAGES].spread(ds, -1.f);
-      pin(ds), pin(p);
-      start_gemm<D / 16>(p, k_major_desc(k, 64 * consumer), k_major_desc(q), true);
-      start_gemm<D / 16>(ds, k_major_desc(v, 64 * consumer), k_major_desc(d_out), true);
+      if (SEEDED) log_sums.spread(p, unscale), deltas.spread(ds, -1.f), pin(ds);
+      start_gemm<D / 16>(p, k_major_desc(k, 64 * consumer), k_major_desc(q), SEEDED);
+      start_gemm<D / 16>(ds, held, k_major_desc(v, 64 * consumer), k_major_desc(d_out), SEEDED);
+      const Iteration iter = stream.iter[item % STAGES];
       wait_for_gemm<1>(p);
-#if SOFTCAP
-      wait_for_gemm<0>(ds);
-      cap_scores(p, ds, shape);
-      stream.log_sums[item % STAGES].subtract_from(p, scale);
-      p.each([&](float& x, int, int) { x = exp2_fast(x); });
-#else
-      p.each([&](float& x, int, int) { x = exp2_fast(x * scale); });
-#endif
+      if (SOFTCAP) wait_for_gemm<0>(ds), deltas.subtract_from(ds, 1.f), cap_scores(p, ds, shape);
+      if (!SEEDED) log_sums.subtract_from(p, scale);
+      p.each([&](float& x, int, int) { x = exp2_fast(SEEDED ? x * scale : x); });
       hide_probabilities(p, shape, work, iter, work.tile * TILE_K + own_row);
       wait_for_gemm<0>(ds);
+      if (!SEEDED && !SOFTCAP) deltas.subtract_from(ds, 1.f);
       ds.each_with(p, [](float& x, float probability) { x *= probability; });
       Operand<TILE_Q> p_rounded, ds_rounded;
       round_to_operand(p_rounded, p), round_to_operand(ds_rounded, ds);
       pin(p_rounded), pin(ds_rounded);
 
+      // dQ goes first, so that it is handed over while dV and dK are multiplied.
       wait_for_last_ds();  // which also says that the dS before it is no longer read
-      start_adding_gemm(value_gradient, p_rounded, mn_major_desc(d_out));
-      start_adding_gemm(key_gradient, ds_rounded, mn_major_desc(q));
-      store_operand(shared.ds[item % 2], own_row, ds_rounded);
       Fragment<64> piece;
       start_piece(piece, shared, k, item - 1, consumer);  // the first one is thrown away
-      wait_for_gemm<0>(piece);
-      pin(key_gradient), pin(value_gradient), pin(p_rounded), pin(ds_rounded);
-      stream.ring.release(item);
+      store_operand(shared.ds[item % 2], own_row, ds_rounded);
+      start_adding_gemm(value_gradient, p_rounded, mn_major_desc(d_out));
+      start_adding_gemm(key_gradient, ds_rounded, mn_major_desc(q));
+      wait_for_gemm<2>(piece);
       if (item != first) hand_over(shared, piece, item - 1, consumer);
       else publish_shared();
       shared.pooled[item % 2].arrive_as_warp();
+      wait_for_gemm<0>(key_gradient);
+      pin(value_gradient), pin(p_rounded), pin(ds_rounded);
+      stream.ring.release(item);
     }
     if (item != first) {
       Fragment<64> piece;

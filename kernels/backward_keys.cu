@@ -51,9 +51,7 @@ DEVICE void consume(Storage& shared, const Shape& shape, const KeyGradient& out)
 #else
       (FIRST ? stream.log_sums : stream.deltas)[item % STAGES].spread(subtracted, 1.f);
 #endif
-      start_gemm(x, held, k_major_desc(FIRST ? q : d_out));
-      start_gemm<(D - HELD) / 16>(x, k_major_desc(own, 0, HELD / 64),
-                                     k_major_desc(FIRST ? q : d_out, 0, HELD / 64), true);
+      start_gemm<D / 16>(x, held, k_major_desc(own), k_major_desc(FIRST ? q : d_out), false);
       wait_for_gemm<0>(x);
 
       Operand<TILE_Q> rounded;

@@ -18,31 +18,25 @@ struct alignas(16) Statistics {
   DEVICE u32 at(u32 query) const {
     return shared_address(x + query / 16 * 16 + query % 8 / 2 * 4 + query % 16 / 8 * 2 + query % 2);
   }
+  // Calls f(value, its query's number) on each of this lane's values.
+  template <class F>
+  DEVICE void each(Fragment<TILE_Q>& tile, F f) const {
+    UNROLL for (int j = 0; j < TILE_Q / 8; j += 2) {
+      float own[4];
+      asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+                   : "=f"(own[0]), "=f"(own[1]), "=f"(own[2]), "=f"(own[3])
+                   : "r"(shared_address(x + 8 * j + 4 * lane_in_quad())) : "memory");
+      UNROLL for (int e = 0; e < 8; e++) f(tile.x[j + e / 4][e % 4], own[e / 4 * 2 + e % 2]);
+    }
+  }
   // Sets each column of a fragment to its query's number, times `factor`.
   DEVICE void spread(Fragment<TILE_Q>& to, float factor) const {
-    UNROLL for (int j = 0; j < TILE_Q / 8; j += 2) {
-      float own[4];
-      asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
-                   : "=f"(own[0]), "=f"(own[1]), "=f"(own[2]), "=f"(own[3])
-                   : "r"(shared_address(x + 8 * j + 4 * lane_in_quad())) : "memory");
-      UNROLL for (int e = 0; e < 8; e++) to.x[j + e / 4][e % 4] = own[e / 4 * 2 + e % 2] * factor;
-    }
+    each(to, [&](float& value, float own) { value = own * factor; });
   }
-#if SOFTCAP
-  // Sets each element to itself times `factor`, less its query's number.
+  // Sets each value to itself times `factor`, less its query's number.
   DEVICE void subtract_from(Fragment<TILE_Q>& to, float factor) const {
-    UNROLL for (int j = 0; j < TILE_Q / 8; j += 2) {
-      float own[4];
-      asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
-                   : "=f"(own[0]), "=f"(own[1]), "=f"(own[2]), "=f"(own[3])
-                   : "r"(shared_address(x + 8 * j + 4 * lane_in_quad())) : "memory");
-      UNROLL for (int e = 0; e < 8; e++) {
-        float& element = to.x[j + e / 4][e % 4];
-        element = fmaf(element, factor, -own[e / 4 * 2 + e % 2]);
-      }
-    }
+    each(to, [&](float& value, float own) { value = fmaf(value, factor, -own); });
   }
-#endif
 };
 
 struct Stream {

@@ -6,6 +6,9 @@
 #include "fp8_cache.cuh"
 #include "kv_buffers.cuh"
 #include "softmax.cuh"
+#if JOINED
+#include "cluster.cuh"
+#endif
 
 constexpr int PACKED_ROWS = TILE_Q * HEADS_PER_TILE;
 constexpr int ROW_WARPS = (PACKED_ROWS + 15) / 16, ROWS = 16 * ROW_WARPS;
@@ -19,9 +22,10 @@ DEVICE int query_of(const WorkTile& work, int row) {
   return row < PACKED_ROWS ? work.tile * TILE_Q + row / HEADS_PER_TILE : work.n;
 }
 
-// Merges the warps' results as combine.cu merges those of blocks, two columns to a thread.
-DEVICE void merge_warps(const float* results, const WorkTile& work, const Output& out,
-                        const LogSums& lse) {
+// Merges the warps' results as parts.cuh merges those of blocks, two columns to a thread. It calls
+// store(row, column, pair) and store_log_sum(row, log_sum).
+template <class F, class G>
+DEVICE void merge_warps(const float* results, F store, G store_log_sum) {
   for (int i = threadIdx.x; i < PACKED_ROWS * D_V / 2; i += THREADS) {
     const int row = i / (D_V / 2), column = i % (D_V / 2) * 2;
     auto of_warp = [&](int w) { return results + (w * ROWS + row) * PITCH; };
@@ -34,22 +38,44 @@ DEVICE void merge_warps(const float* results, const WorkTile& work, const Output
       sum += weight;
     }
     const float factor = sum > 0.f ? __fdividef(1.f, sum) : 0.f;
-    const int query = query_of(work, row);
-    const auto outputs = out.results(work, head_of(row), work.split);
-#if SPLIT && PART_BYTES == 4
-    outputs.store(query, column, float2{o.x * factor, o.y * factor});
-#else
-    outputs.store(query, column, pack(o.x * factor, o.y * factor));
-#endif
-    const Matrix<4> log_sums = lse.results(work, head_of(row), work.split);
-    if (STORES_LSE && column == 0) log_sums.store(query, 0, or_zero(largest) + __log2f(sum));
+    store(row, column, pack(o.x * factor, o.y * factor));
+    if (column == 0) store_log_sum(row, or_zero(largest) + __log2f(sum));
   }
 }
 
+#if JOINED
+DEVICE void store_results(float* results, const Shape& shape, const WorkTile& work,
+                          const Output& out, const LogSums& lse) {
+  auto& inbox = *reinterpret_cast<Inbox<PACKED_ROWS>*>(results + KEY_WARPS * ROWS * PITCH);
+  auto part = [&](int row) { return inbox.part(shape, work, row, query_of(work, row)); };
+  inbox.open(work, threadIdx.x);
+  __syncthreads();
+  inbox.wait_for_cluster();
+  merge_warps(
+      results, [&](int row, int column, u32 pair) { part(row).store(0, column, pair); },
+      [&](int row, float log_sum) { part(row).store_log_sum(log_sum); });
+  inbox.merge<THREADS>(shape, work, out, lse, threadIdx.x,
+                       [&](int row) { return RowOfO{head_of(row), query_of(work, row)}; });
+}
+#else
+DEVICE void store_results(float* results, const Shape&, const WorkTile& work, const Output& out,
+                          const LogSums& lse) {
+  __syncthreads();
+  merge_warps(
+      results,
+      [&](int row, int column, u32 pair) {
+        out.results(work, head_of(row), work.split).store(query_of(work, row), column, pair);
+      },
+      [&](int row, float log_sum) {
+        if (STORES_LSE)
+          lse.results(work, head_of(row), work.split).store(query_of(work, row), 0, log_sum);
+      });
+}
+#endif
+
 KERNEL decode(const Shape shape, const Tensor<> q, const KeyInput k, const ValueInput v,
               const Output out, const LogSums lse) {
-  const WorkTile work = find_work(shape, blockIdx.x);
-  follow_previous_launch();
+  const WorkTile work = begin_work(shape);
   const Tile<ROWS, D> q_tile{shared_address(shared_memory)};
   KvBuffers buffers(shape, work, q_tile.end());
   const int own_row = warp() % ROW_WARPS * 16, key_warp = warp() / ROW_WARPS % KEY_WARPS;
@@ -99,6 +125,5 @@ KERNEL decode(const Shape shape, const Tensor<> q, const KeyInput k, const Value
   });
   if (lane_in_quad() == 0 && own_column == 0)
     UNROLL for (int half = 0; half < 2; half++) own[8 * half * PITCH + D_V] = softmax.largest[half];
-  __syncthreads();
-  merge_warps(results, work, out, lse);
+  store_results(results, shape, work, out, lse);
 }

@@ -4,8 +4,7 @@
 
 KERNEL delta(const Shape shape, const Tensor<> d_out, const Tensor<> out, const Tensor<4> deltas,
              const Tensor<4> dq_sum) {
-  const WorkTile work = find_work(shape, blockIdx.x);
-  follow_previous_launch();
+  const WorkTile work = begin_work(shape);
   const auto [row, column] = own_columns<8>(work);
   const uint4 a = d_out.queries(work).load<uint4>(row, column);
   const uint4 b = out.queries(work).load<uint4>(row, column);

@@ -15,8 +15,7 @@ DEVICE void sum_parts(const Shape& shape, const WorkTile& work, const Tensor<4>&
 
 KERNEL finish_dk_dv(const Shape shape, const Tensor<4> dk_part, const Tensor<4> dv_part,
                     const Tensor<> dk, const Tensor<> dv) {
-  const WorkTile work = find_work(shape, blockIdx.x);
-  follow_previous_launch();
+  const WorkTile work = begin_work(shape);
   sum_parts(shape, work, dk_part, dk);
   sum_parts(shape, work, dv_part, dv);
 }

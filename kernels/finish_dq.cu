@@ -2,8 +2,7 @@
 #include "rows.cuh"
 
 KERNEL finish_dq(const Shape shape, const Tensor<4> dq_sum, const Tensor<> dq) {
-  const WorkTile work = find_work(shape, blockIdx.x);
-  follow_previous_launch();
+  const WorkTile work = begin_work(shape);
   const auto [row, column] = own_columns<8>(work);
   const float4 a = dq_sum.queries(work).load<float4>(row, column);
   const float4 b = dq_sum.queries(work).load<float4>(row, column + 4);

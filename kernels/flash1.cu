@@ -12,7 +12,7 @@ constexpr int ROOM = D > 128 ? 32 : 64, PIECE = TILE_K < ROOM ? TILE_K : ROOM;
 
 KERNEL flash1(const Shape shape, const Tensor<> k, const Tensor<> v, const Tensor<> q,
               const Tensor<4> o_part, const Tensor<4> lse_part) {
-  WorkTile work = find_work(shape, blockIdx.x);
+  WorkTile work = begin_work(shape);
   const Tile<TILE_K, D> k_tile{shared_address(shared_memory)}, v_tile{k_tile.end()};
   const Tile<TILE_Q, D> q_tiles{v_tile.end()};
   const Matrix<4> outputs = o_part.queries(work), log_sums = lse_part.statistics(work);

@@ -5,6 +5,9 @@
 // of tiles, the next pair is on its way into a second buffer.
 #include "kv_buffers.cuh"
 #include "softmax.cuh"
+#if JOINED
+#include "cluster.cuh"
+#endif
 
 constexpr int M = TILE_Q / (THREADS / 32) / 16;  // fragments of 16 queries for each warp
 // Late in a long row, most tiles raise no maximum. Asking costs more than it saves, except where
@@ -13,8 +16,7 @@ constexpr bool SKIPS_RESCALING = M == 2 && D_V == 128;
 
 KERNEL flash2(const Shape shape, const Tensor<> q, const KeyInput k, const ValueInput v,
               const Output out, const LogSums lse) {
-  const WorkTile& work = find_shared_work(shape);
-  follow_previous_launch();
+  const WorkTile& work = begin_shared_work(shape);
   const Tile<TILE_Q, D> q_tile{shared_address(shared_memory)};
   KvBuffers buffers(shape, work, q_tile.end());
   const int own_row = 16 * M * warp();
@@ -53,6 +55,18 @@ KERNEL flash2(const Shape shape, const Tensor<> q, const KeyInput k, const Value
   }
 
   wait_for_copies<0>();  // a work tile with no iterations has not yet waited for Q
+#if JOINED
+  auto& inbox = *reinterpret_cast<Inbox<TILE_Q>*>(shared_memory);
+  __syncthreads();
+  inbox.open(work, threadIdx.x);
+  UNROLL for (int i = 0; i < M; i++) softmax[i].finish(o[i]);
+  inbox.wait_for_cluster();
+  UNROLL for (int i = 0, row = own_row + quad(); i < M; i++, row += 16)
+    inbox.send(shape, work, row, rows_from(first_query(i)), 0, o[i], softmax[i]);
+  inbox.merge<THREADS>(shape, work, out, lse, threadIdx.x,
+                       [&](int row) { return RowOfO{0, work.tile * TILE_Q + row}; });
+#else
   UNROLL for (int i = 0; i < M; i++)
     store_result(o[i], softmax[i], shape, work, first_query(i), out, lse);
+#endif
 }

@@ -5,6 +5,7 @@
 //    together. While it then takes its exponentials, another consumer's GEMMs run.
 //  * The query heads that share a KV head are packed into one tile, so that few queries fill it.
 //  * Nearly every tile is weighed against an old maximum, and then O needs no rescaling.
+//  * If there is room, O leaves by TMA too. A tile's splits may join in a cluster: see cluster.cuh.
 #include "flash3_consumer.cuh"
 
 #if FP8
@@ -57,6 +58,6 @@ DEVICE void attend(Consumer& me, Fragment<D_V>& o, OnlineSoftmax& softmax) {
 
 KERNEL flash3(const __grid_constant__ Shape shape, const __grid_constant__ Input q,
               const __grid_constant__ KeyInput k, const __grid_constant__ ValueInput v,
-              const Output out, const LogSums lse) {
+              const __grid_constant__ Result out, const LogSums lse) {
   run_block(shape, q, k, v, out, lse);
 }

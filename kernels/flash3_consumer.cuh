@@ -3,6 +3,9 @@
 #include "flash3_producer.cuh"
 #include "softmax.cuh"
 #include "wgmma.cuh"
+#if JOINED
+#include "cluster.cuh"
+#endif
 
 // The consumers start their GEMMs in turn, passing a token round on numbered barriers. Two that
 // started together would stay in step, and leave the tensor cores idle during both softmaxes.
@@ -51,21 +54,47 @@ struct Consumer {
     change_scores(s, shape, work, started.here, rows(), started.pattern);
   }
 
-  DEVICE void store_result(Fragment<OWN_COLUMNS>& o, OnlineSoftmax& softmax, const Output& out,
+#if JOINED
+  DEVICE void store_result(Fragment<OWN_COLUMNS>& o, OnlineSoftmax& softmax, const Result& out,
+                           const LogSums& lse) const {
+    auto& inbox = reinterpret_cast<Inbox<TILE_Q * HEADS_PER_TILE>&>(shared);
+    static_assert(sizeof inbox <= sizeof shared.q + STAGES * KV_STAGE_BYTES, "it takes their room");
+    const int thread = threadIdx.x - WARPGROUP;
+    wait_at(4, CONSUMERS * WARPGROUP);
+    inbox.open(work, thread);
+    softmax.finish(o);
+    inbox.wait_for_cluster();
+    inbox.send(shape, work, row(0), rows(), first_column(), o, softmax);
+    inbox.merge<CONSUMERS * WARPGROUP>(shape, work, out, lse, thread, [&](int row) {
+      return RowOfO{row / TILE_Q, work.tile * TILE_Q + row % TILE_Q};
+    });
+  }
+#else
+  DEVICE void store_result(Fragment<OWN_COLUMNS>& o, OnlineSoftmax& softmax, const Result& out,
                            const LogSums& lse) const {
     softmax.finish(o, SPLIT ? 1.f : shape.value_scale);
-    UNROLL for (int half = 0; half < 2; half++) {
+#if STORES_BY_TMA  // so the consumer need not wait for L2 to take them
+    Operand<D_V> rounded;
+    round_to_operand(rounded, o);
+    Barrier& full = shared.o_ring.claim(round);
+    store_operand(shared.o, first_row() + 16 * warp_in_group(), rounded);
+    publish_shared();
+    full.arrive_as_warp();
+#else
+    UNROLL for (int half = 0; half < 2; half++)
       store_row(out.results(work, head(half), work.split), query(half), first_column(), o, half);
+#endif
+    UNROLL for (int half = 0; half < 2; half++)
       if (STORES_LSE && lane_in_quad() == 0 && first_column() == 0)
         lse.results(work, head(half), work.split).store(query(half), 0, softmax.largest[half]);
-    }
   }
+#endif
 };
 
 // The kernel's main loop. It gathers the output of a work tile of at least one iteration.
 DEVICE void attend(Consumer& me, Fragment<OWN_COLUMNS>& o, OnlineSoftmax& softmax);
 
-DEVICE void consume(Storage& shared, const Shape& shape, const Output& out, const LogSums& lse,
+DEVICE void consume(Storage& shared, const Shape& shape, const Result& out, const LogSums& lse,
                     int index) {
   u32 item = 0;
   if (index == CONSUMERS - 1) pass_turn(index);
@@ -84,10 +113,10 @@ DEVICE void consume(Storage& shared, const Shape& shape, const Output& out, cons
 }
 
 DEVICE void run_block(const Shape& shape, const Input& q, const KeyInput& k, const ValueInput& v,
-                      const Output& out, const LogSums& lse) {
+                      const Result& out, const LogSums& lse) {
   Storage& shared = shared_as<Storage>();
   shared.init();
   take_roles<PAGED ? 56 : CONSUMERS == 3 ? 32 : 24>(
-      [&](int job) { produce(shared, shape, q, k, v, job); },
+      [&](int job) { produce(shared, shape, q, k, v, out, job); },
       [&](int index) { consume(shared, shape, out, lse, index); });
 }

@@ -1,4 +1,4 @@
-// The shared memory of flash3.cu, and the producer's jobs that keep it filled.
+// The shared memory of flash3.cu, and the producer's jobs that fill it and take O away.
 #pragma once
 #include "flash3_pages.cuh"
 #include "persistent.cuh"
@@ -12,8 +12,13 @@ using ValueInput = PagedInput<VALUE_DIM>;
 using KeyInput = Input;
 using ValueInput = MappedTensor<BYTES, VALUE_DIM>;
 #endif
-// The warps that load beside the leading thread: one for V, and one for a paged K.
-constexpr int LOADING_WARPS = !LATENT + PAGED;
+#if STORES_BY_TMA
+using Result = MappedTensor<2, VALUE_DIM>;
+#else
+using Result = Output;
+#endif
+// The warps that work beside the leading thread: one for V, one for a paged K, and one for O.
+constexpr int MOVING_WARPS = !LATENT + PAGED + STORES_BY_TMA;
 
 // The rows of a query tile are TILE_Q queries of each packed head in turn. A few may be left over.
 // A consumer has 64 of them, and at most 256 columns of O.
@@ -24,7 +29,10 @@ using Keys = Panels<TILE_K, D * BYTES>;
 using Values = Panels<FP8 ? D_V : TILE_K, FP8 ? TILE_K : D_V * BYTES>;  // in fp8, transposed
 constexpr int KV_STAGE_BYTES = sizeof(Keys) + (LATENT ? 0 : sizeof(Values));
 using Handover = uint4[TILE_K / 16 + 1][COLUMN_GROUPS > 1 ? WARPGROUP : 1];  // see latent.cu
-constexpr int OTHER_BYTES = 1024 + (COLUMN_GROUPS > 1 ? sizeof(Handover) : 0);
+using Outputs = Panels<ROWS, 2 * D_V>;
+using Quarters = Panels<8, 128>;  // P times these gives each lane of a quad its share of the sum
+constexpr int OTHER_BYTES = 1024 + (COLUMN_GROUPS > 1) * sizeof(Handover) +
+                            STORES_BY_TMA * sizeof(Outputs) + FP8 * sizeof(Quarters);
 constexpr int Q_STAGES = (SHARED_BYTES - STAGES * KV_STAGE_BYTES - OTHER_BYTES) / sizeof(Queries);
 
 struct Storage {
@@ -35,6 +43,13 @@ struct Storage {
 #else
   Values v[STAGES];
 #endif
+#if STORES_BY_TMA
+  Outputs o;
+#endif
+#if FP8
+  Quarters quarters;
+#endif
+  Ring<1> o_ring;
   Ring<Q_STAGES> q_ring;
   Ring<STAGES, EVERY_LANE> k_ring;
   Ring<STAGES> v_ring;
@@ -44,10 +59,15 @@ struct Storage {
   DEVICE void init() {
     if (ROWS % HEADS_PER_TILE)  // a NaN in a row that is left over would slow its warp down
       for (int i = threadIdx.x; i < sizeof q / 16; i += THREADS) reinterpret_cast<int4*>(q)[i] = {};
+#if FP8
+    if (threadIdx.x < sizeof quarters / 8)  // 0x28 is 1/4 in e4m3
+      reinterpret_cast<u64*>(&quarters)[threadIdx.x] = 0x2828282828282828;
+#endif
     if (threadIdx.x > 0) return;
+    o_ring.init(CONSUMER_WARPS, 1);
     q_ring.init(1, CONSUMER_WARPS);
     k_ring.init(PAGED ? 33 : 1, CONSUMER_WARPS), v_ring.init(PAGED ? 32 : 1, CONSUMER_WARPS);
-    queue.init(CONSUMER_WARPS + LOADING_WARPS);
+    queue.init(CONSUMER_WARPS + MOVING_WARPS);
   }
 };
 
@@ -116,13 +136,29 @@ DEVICE void load_values(Storage& shared, const Shape& shape, const ValueInput& v
 }
 #endif
 
+#if STORES_BY_TMA
+DEVICE void store_outputs(Storage& shared, const Result& out) {
+  shared.queue.follow([&](const WorkTile& work, u32 round) {
+    if (!elected()) return;
+    out.acquire(work);
+    shared.o_ring.wait(round);
+    out.queries(work).store<HEADS_PER_TILE>(shared.o, work.tile * TILE_Q);
+    wait_for_stores();
+    shared.o_ring.empty[0].arrive();
+  });
+}
+#endif
+
 DEVICE void produce(Storage& shared, const Shape& shape, const Input& q, const KeyInput& k,
-                    const ValueInput& v, int job) {
+                    const ValueInput& v, const Result& out, int job) {
   if (job == 0 && elected()) load_queries_and_keys(shared, shape, q, k);
 #if !LATENT
   if (job == 1) load_values(shared, shape, v);
 #endif
 #if PAGE_SIZE
   if (job == 2) load_pages(shared.queue, shape, shared.k_ring, shared.k, k, true);
+#endif
+#if STORES_BY_TMA
+  if (job == 3) store_outputs(shared, out);
 #endif
 }

@@ -31,9 +31,32 @@ struct Fragment {
   }
 };
 
+// Some columns of one of a lane's two rows: a bit for each column that the lane holds.
+using Columns = u64;
+
+// Those from `first` up to `stop`, in a fragment of COLUMNS.
+template <int COLUMNS>
+DEVICE Columns columns_between(int first, int stop) {
+  auto from = [](int column) {
+    const int own = max(0, min(column - 2 * lane_in_quad(), COLUMNS));
+    Columns bits;  // unlike in C++, a shift by 64 gives 0
+    asm("shl.b64 %0, -1, %1;" : "=l"(bits) : "r"((own >> 3) * 2 + min(own & 7, 2)));
+    return bits;
+  };
+  return from(first) & ~from(stop);
+}
+
+template <int COLUMNS>
+DEVICE void keep_only(Fragment<COLUMNS>& s, const Columns (&kept)[2], float otherwise) {
+  UNROLL for (int half = 0; half < 2; half++)
+    UNROLL for (int bit = 0; bit < COLUMNS / 4; bit++)
+      if (!(u32(kept[half] >> bit / 32 * 32) & 1u << bit % 32))
+        s.x[bit / 2][2 * half + bit % 2] = otherwise;
+}
+
 // The left operand of a GEMM, in 16-bit pairs.
 template <int COLUMNS>
-struct Operand { u32 x[COLUMNS / 16][4]; };
+struct Operand { u32 x[COLUMNS ? COLUMNS / 16 : 1][4]; };
 
 // Rounds one GEMM's result to be the next one's operand. No value changes lanes, which is why
 // the probabilities never have to leave the registers.
@@ -54,8 +77,7 @@ DEVICE void widen(Fragment<COLUMNS>& out, const Operand<COLUMNS>& in) {
     }
 }
 
-#if SOFTCAP
-// For the backward pass: caps a score as scores.cuh does, and returns the cap's slope there.
+// Applies the soft cap to an unscaled score, and returns the cap's slope there.
 DEVICE float cap_score(float& score, const Shape& shape) {
   const float cap = __fdividef(shape.softcap, shape.scale), inverse = __fdividef(1.f, cap);
   float share;
@@ -64,13 +86,12 @@ DEVICE float cap_score(float& score, const Shape& shape) {
   return fmaf(-share, share, 1.f);
 }
 
-// The same for a tile, whose slopes then scale the `gradient`.
+// The same for a tile in the backward pass, whose slopes then scale the `gradient`.
 template <int N>
 DEVICE void cap_scores(Fragment<N>& s, Fragment<N>& gradient, const Shape& shape) {
   UNROLL for (int j = 0; j < N / 8; j++)
     UNROLL for (int e = 0; e < 4; e++) gradient.x[j][e] *= cap_score(s.x[j][e], shape);
 }
-#endif
 
 // The value of the lane whose number differs from this one's by the bit `distance`.
 DEVICE float from_neighbour(float value, int distance) {
@@ -113,8 +134,8 @@ DEVICE void transpose_in_quad(u32 (&x)[4]) {
 
 // Stores one of this lane's two rows in 16 bits, from (row, column) on. The lanes of a quad first
 // trade values, so that each writes 16 bytes in a row and not 4.
-template <int COLUMNS>
-DEVICE void store_row(const Matrix<2>& to, int row, int column, const Fragment<COLUMNS>& from,
+template <class Rows, int COLUMNS>
+DEVICE void store_row(const Rows& to, int row, int column, const Fragment<COLUMNS>& from,
                       int half) {
   UNROLL for (int j = 0; j < COLUMNS / 8; j += 4) {
     u32 x[4] = {};

@@ -92,7 +92,7 @@ struct Tensor {
   }
 };
 
-// Where a tiled forward pass leaves its result: O, or with SPLIT keys a part of it, whose numbers
-// are PART_BYTES wide. The log-sum-exp is stored if STORES_LSE is set.
-using Output = Tensor<SPLIT ? PART_BYTES : 2, VALUE_DIM>;
+// Where a tiled forward pass leaves its result: O, or with SPLIT keys a part of it. The
+// log-sum-exp is stored if STORES_LSE is set.
+using Output = Tensor<2, VALUE_DIM>;
 using LogSums = Tensor<4, 1>;

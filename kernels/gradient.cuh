@@ -10,23 +10,19 @@ template <int N>
 DEVICE void hide_probabilities(Fragment<N>& s, const Shape& shape, const WorkTile& work,
                                Iteration iter, int first_key) {
   if (!iter.masked) return;
-  // The queries that see each of this lane's two keys, relative to its first column.
+  // The queries that see each of this lane's two keys, relative to its first column. Comparing with
+  // these takes longer than keep_only, but fewer registers.
   const int own = 2 * lane_in_quad(), origin = iter.tile * TILE_Q + own;
-  int keys[2], first[2], last[2];
+  int keys[2], first[2], stop[2];
   UNROLL for (int half = 0; half < 2; half++) {
     keys[half] = first_key + quad() + 8 * half;
-#if RANGES
-    const Range seen(shape, work, keys[half]);
+    const Range<true> seen(shape, work, keys[half]);
     first[half] = seen.first - origin;
-    last[half] = keys[half] < work.n_kv ? seen.stop - 1 - origin : -1;
-#else
-    first[half] = keys[half] - work.right - origin;
-    last[half] = keys[half] < work.n_kv ? keys[half] - work.left - origin : -1;
-#endif
+    stop[half] = keys[half] < work.n_kv ? seen.stop - origin : 0;
   }
   s.each([&](float& probability, int half, int column) {
     const int offset = column - own;
-    if (offset < first[half] || offset > last[half] ||
+    if (offset < first[half] || offset >= stop[half] ||
         !block_is_kept(shape, origin + offset, keys[half]))
       probability = 0.f;
   });

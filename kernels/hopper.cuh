@@ -173,6 +173,18 @@ struct MappedTensor {
       }
     }
 
+    // The reverse of `load`.
+    template <int HEADS, int ROWS, int ROW_BYTES>
+    DEVICE void store(const Panels<ROWS, ROW_BYTES>& from, int row) const {
+      UNROLL for (int panel = 0, column = 0; panel < from.COUNT; panel++, column += 128 / BYTES) {
+        for (int i = 0; i < HEADS; i++) count_box(STORED, row, column, ROWS / HEADS);
+        asm volatile(
+            "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
+            ::"l"(map), "r"(column), "r"(row), "r"(head), "r"(sequence),
+              "r"(shared_address(from.bytes) + panel * from.PANEL_BYTES) : "memory");
+      }
+    }
+
     // Starts to add a tile into the tensor. The sums are made in L2.
     template <int ROWS, int ROW_BYTES>
     DEVICE void add(const Panels<ROWS, ROW_BYTES>& from, int row, int column) const {
@@ -184,7 +196,6 @@ struct MappedTensor {
             ::"l"(map), "r"(column), "r"(row), "r"(head), "r"(sequence),
               "r"(shared_address(from.bytes) + panel * from.PANEL_BYTES) : "memory");
       }
-      asm volatile("cp.async.bulk.commit_group;" ::: "memory");
     }
   };
 
@@ -209,5 +220,7 @@ struct MappedTensor {
   }
 };
 
-// Waits until this thread's additions have been read out of shared memory.
-DEVICE void wait_for_additions() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+// Waits until this thread's stores and additions have been read out of shared memory.
+DEVICE void wait_for_stores() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+}

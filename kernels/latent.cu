@@ -59,6 +59,6 @@ DEVICE void attend(Consumer& me, Fragment<OWN_COLUMNS>& o, OnlineSoftmax& softma
 
 KERNEL latent(const __grid_constant__ Shape shape, const __grid_constant__ Input q,
               const __grid_constant__ KeyInput k, const __grid_constant__ ValueInput v,
-              const Output out, const LogSums lse) {
+              const __grid_constant__ Result out, const LogSums lse) {
   run_block(shape, q, k, v, out, lse);
 }

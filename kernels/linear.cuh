@@ -38,7 +38,7 @@ struct Recurrence {
 struct Place : ListedTile { int head, kv_head, split; };
 
 // From slowest to fastest, blocks count through groups of heads, tiles, a group's heads and splits.
-DEVICE Place find_place(const Recurrence& shape) {
+DEVICE Place begin_work(const Recurrence& shape) {
   __builtin_assume(threadIdx.x < THREADS);
   u32 index = blockIdx.x;
   const int split = SPLIT ? shape.splits.take(index) : 0;
@@ -49,6 +49,7 @@ DEVICE Place find_place(const Recurrence& shape) {
   shape.group.take(kv_head);
   ListedTile own = {int(sequence), tile, 0, shape.n, 0};
   if (shape.listed) own = shape.listed[tile];
+  follow_previous_launch();
   return {own, head, int(kv_head), split};
 }
 

@@ -6,7 +6,7 @@ struct Storage { Panels<D, 2 * D> transitions[2]; };
 
 KERNEL linear_carry(const Recurrence shape, const Arrays arrays) {
   Storage& shared = shared_as<Storage>();
-  const Place at = find_place(shape);
+  const Place at = begin_work(shape);
   const int column = at.tile * TILE_Q + 16 * warp();
 
   State state, sum;

@@ -13,7 +13,7 @@ KERNEL linear_outputs(const Recurrence shape, const Arrays arrays) {
   Storage& shared = shared_as<Storage>();
   ChunkTiles& tiles = shared.tiles;
   Decays& decays = shared.decays[warp()];
-  const Place at = find_place(shape);
+  const Place at = begin_work(shape);
   const int token = at.tile * CHUNK, column = at.split * TILE_Q;
 
   load_async(tiles.q, arrays.q.tokens(at, at.kv_head, at.n), token);

@@ -18,7 +18,7 @@ struct Storage {
 
 DEVICE void scan(const Recurrence& shape, const Arrays& arrays) {
   Storage& shared = shared_as<Storage>();
-  const Place at = find_place(shape);
+  const Place at = begin_work(shape);
   auto start_of = [&](u32 segment) {  // chunks * segment / all, in a form that cannot overflow
     const u32 chunks = ceil_div(at.n, CHUNK), all = shape.segments;
     return min(at.n, int(chunks / all * segment + chunks % all * segment / all) * CHUNK);

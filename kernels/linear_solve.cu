@@ -68,7 +68,7 @@ DEVICE void multiply_keys(Piece (&products)[SIDE][SIDE], const Matrix<2>& keys) 
 
 KERNEL linear_solve(const Recurrence shape, const Arrays arrays) {
   __shared__ __align__(8) float sums[CHUNK], betas[CHUNK];
-  const Place at = find_place(shape);
+  const Place at = begin_work(shape);
   const int token = at.tile * CHUNK;
   auto own_two = [&](const Array<4, 1, STRIDED>& gates) {
     const Matrix<4> from = gates.tokens(at, at.head, at.n).from(token + 2 * lane(), 0);

@@ -1,8 +1,8 @@
 // Linear attention token by token, in fp32 and without tensor cores: decode. The state's bytes are
-// all that matters. A block holds 32 of its columns, and a thread 8 rows of 4.
+// all that matters. A block holds TILE_Q of its columns, and a thread 8 rows of 4.
 #include "linear.cuh"
 
-constexpr int ROWS = 8, WARPS = THREADS / 32;
+constexpr int ROWS = 8, WARPS = THREADS / 32, LANES = TILE_Q / 4;  // along a row
 
 struct Token { uint4 q, k; uint2 v; float g, beta; };  // a thread's part of it
 
@@ -17,23 +17,25 @@ DEVICE void unpack(float (&to)[COUNT], const Vector& bits) {
 // Sums each number over the threads that have the same columns.
 template <int COUNT>
 DEVICE void sum_down(float (&x)[COUNT]) {
-  __shared__ float partial[WARPS][COUNT][8];
+  __shared__ float partial[WARPS][COUNT][LANES];
   UNROLL for (int i = 0; i < COUNT; i++) {
-    x[i] += __shfl_xor_sync(ALL_LANES, x[i], 8);
-    x[i] += __shfl_xor_sync(ALL_LANES, x[i], 16);
-    if (lane() < 8) partial[warp()][i][lane()] = x[i];
+    UNROLL for (int far = LANES; far < 32; far *= 2)
+      x[i] += __shfl_xor_sync(ALL_LANES, x[i], far);
+    if (WARPS > 1 && lane() < LANES) partial[warp()][i][lane()] = x[i];
   }
+  if (WARPS == 1) return;
   __syncthreads();
   UNROLL for (int i = 0; i < COUNT; i++) {
     x[i] = 0.f;
-    UNROLL for (int w = 0; w < WARPS; w++) x[i] += partial[w][i][lane() % 8];
+    UNROLL for (int w = 0; w < WARPS; w++) x[i] += partial[w][i][lane() % LANES];
   }
 }
 
 KERNEL linear_step(const Recurrence shape, const Arrays arrays) {
-  const Place at = find_place(shape);
-  const int row = threadIdx.x / 8 * ROWS, column = at.tile * TILE_Q + threadIdx.x % 8 * 4;
-  const bool is_left = threadIdx.x % 8 == 0, is_top = row == 0, is_first = threadIdx.x == 0;
+  const Place at = begin_work(shape);
+  const int row = threadIdx.x / LANES * ROWS;
+  const int column = at.tile * TILE_Q + threadIdx.x % LANES * 4;
+  const bool is_left = threadIdx.x % LANES == 0, is_top = row == 0, is_first = threadIdx.x == 0;
   float state[ROWS][4];
   UNROLL for (int r = 0; r < ROWS; r++) {
     float4 x = {};

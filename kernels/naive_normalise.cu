@@ -2,7 +2,7 @@
 #include "naive_row.cuh"
 
 KERNEL naive_normalise(const Shape shape, const Tensor<4> lse, const Tensor<> s, const Tensor<> p) {
-  const WorkTile work = find_work(shape, blockIdx.x);
+  const WorkTile work = begin_work(shape);
   const int query = own_query(work);
   const float log_sum = lse.statistics(work).broadcast(query, first_in_row(), 0.f);
   for (int iter = 0; iter < work.iters; iter++) {

@@ -8,7 +8,7 @@ constexpr int M = OUTER_TILE / (THREADS / 32) / 16;  // fragments of 16 rows for
 constexpr int WIDTH = SLICE_WIDTH;
 
 KERNEL naive_product(const Shape shape, const Tensor<> p, const Tensor<> v, const Tensor<> out) {
-  const WorkTile work = find_work(shape, blockIdx.x);
+  const WorkTile work = begin_work(shape);
   using Weights = Tile<TILE_Q, TILE_K>;
   const Weights p_tiles{shared_address(shared_memory)};
   const Tile<INNER_TILE, WIDTH> v_tiles{p_tiles.end(STAGES)};

@@ -34,7 +34,7 @@ struct RowPiece {
 
   // Sets to -inf the scores that the mask hides, and those past the end of the row.
   DEVICE void hide(const Shape& shape, const WorkTile& work, int query, int iter) {
-    const KeyRange seen(work, query);
+    const Range<false> seen(shape, work, query);
     const u32 hidden = pack(MINUS_INFINITY, MINUS_INFINITY);
     UNROLL for (int c = 0; c < CHUNKS; c++) {
       const int first = key(iter, c);

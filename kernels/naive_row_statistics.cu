@@ -2,7 +2,7 @@
 #include "naive_row.cuh"
 
 KERNEL naive_row_statistics(const Shape shape, const Tensor<> s, const Tensor<4> lse) {
-  const WorkTile work = find_work(shape, blockIdx.x);
+  const WorkTile work = begin_work(shape);
   const int query = own_query(work);
   ExponentialSum total;
   for (int iter = 0; iter < work.iters; iter++) {

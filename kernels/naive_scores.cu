@@ -8,7 +8,7 @@
 constexpr int M = TILE_Q / (THREADS / 32) / 16;  // fragments of 16 queries for each warp
 
 KERNEL naive_scores(const Shape shape, const Tensor<> q, const Tensor<> k, const Tensor<> s) {
-  const WorkTile work = find_work(shape, blockIdx.x);
+  const WorkTile work = begin_work(shape);
   const Tile<TILE_K, D> k_tiles{shared_address(shared_memory)};
   const Tile<TILE_Q, D> q_tile{k_tiles.end()};  // lies over K's second buffer
   const int own_row = 16 * M * warp();

@@ -3,7 +3,7 @@
 #include "naive_row.cuh"
 
 KERNEL naive_softmax(const Shape shape, const Tensor<> s, const Tensor<> p) {
-  const WorkTile work = find_work(shape, blockIdx.x);
+  const WorkTile work = begin_work(shape);
   const int query = own_query(work);
   RowPiece row;
   row.load(s.scores(work), query, 0);

@@ -4,7 +4,7 @@
 
 KERNEL naive_softmax_gradient(const Shape shape, const Tensor<4> deltas, const Tensor<> p,
                               const Tensor<> dp, const Tensor<> ds) {
-  const WorkTile work = find_work(shape, blockIdx.x);
+  const WorkTile work = begin_work(shape);
   const int query = own_query(work);
   const float delta = deltas.statistics(work).broadcast(query, first_in_row(), 0.f);
   for (int iter = 0; iter < work.iters; iter++) {

@@ -19,7 +19,7 @@ struct Pages {
     const int* table = shape.pages + work.sequence * shape.sequence_pages;
     UNROLL for (int i = 0, entry = lane(); i < WORDS; i++, entry += 32) {
       if (entry >= PAGES_PER_TILE) continue;
-      entries[i] = __ldg(table + min(first_key / TOKENS + entry, (work.n_kv - 1) / TOKENS));
+      entries[i] = table[min(first_key / TOKENS + entry, (work.n_kv - 1) / TOKENS)];
       count(shape.pages_tally, LOADED, counted);
     }
   }

@@ -47,11 +47,15 @@ DEVICE u32 unhoisted(u32 value) {
   return value;
 }
 
-// Programmatic dependent launch, from Hopper on: a call's next kernel may start while this one
-// runs, and then waits here until this one has ended. That hides the cost of starting it.
+// Programmatic dependent launch, from Hopper on: a kernel may start before the one ahead of it in
+// the stream has ended, and waits here for that. Until then it may read only its own tables. If it
+// LEADS, the call's next kernel may start at once, which hides the cost of starting it.
 DEVICE void follow_previous_launch() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#if LEADS
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
 #endif
 }
 

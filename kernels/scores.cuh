@@ -13,27 +13,21 @@ DEVICE Rows rows_from(int first_query) {
 template <int N>
 DEVICE void hide_scores(Fragment<N>& s, const Shape& shape, const WorkTile& work, Rows rows,
                         int first_key) {
-#if RANGES
-  const Range upper(shape, work, rows.query[0]), lower(shape, work, rows.query[1]);
-  const struct { int first, last; } seen[2] = {{upper.first, upper.stop - 1},
-                                               {lower.first, lower.stop - 1}};
-#else
-  const KeyRange seen[2] = {{work, rows.query[0]}, {work, rows.query[1]}};
-#endif
-  // Relative to this lane's first column, each test is against a constant.
-  const int own = 2 * lane_in_quad(), origin = first_key + own;
+  Columns kept[2];
+  UNROLL for (int half = 0; half < 2; half++) {
+    const Range<false> seen(shape, work, rows.query[half]);
+    kept[half] = columns_between<N>(seen.first - first_key, seen.stop - first_key);
+  }
+  keep_only(s, kept, MINUS_INFINITY);
   s.each([&](float& score, int half, int column) {
-    const int offset = column - own;
-    const bool visible = offset >= seen[half].first - origin && offset <= seen[half].last - origin;
-    if (!visible || !block_is_kept(shape, rows.query[half], origin + offset))
-      score = MINUS_INFINITY;
+    if (!block_is_kept(shape, rows.query[half], first_key + column)) score = MINUS_INFINITY;
   });
 }
 
-// A mask function comes as a pattern for each tile that it keeps in part: a word for each row and
-// each lane of a quad, with a bit for each of that lane's keys.
+// A mask function comes as a pattern for each tile that it keeps in part: the Columns of each row
+// and each lane of a quad.
 struct Pattern {
-  u64 kept[2];
+  Columns kept[2];
 
   DEVICE Pattern(const Shape& shape, const WorkTile& work, Iteration iter, Rows rows) : kept{} {
     if (!MASK_FUNCTION || !iter.masked) return;
@@ -56,13 +50,7 @@ template <int N>
 DEVICE void change_scores(Fragment<N>& s, const Shape& shape, const WorkTile& work, Iteration iter,
                           Rows rows, const Pattern& pattern, int offset = 0) {
   const int first_key = iter.tile * TILE_K + offset;
-  if (SOFTCAP) {
-    const float cap = __fdividef(shape.softcap, shape.scale), inverse = __fdividef(1.f, cap);
-    s.each([&](float& score, int, int) {
-      asm("tanh.approx.f32 %0, %1;" : "=f"(score) : "f"(score * inverse));
-      score *= cap;
-    });
-  }
+  if (SOFTCAP) s.each([&](float& score, int, int) { cap_score(score, shape); });
   if (ALIBI) {
     float slope[2], distance[2];  // of this lane's first column
     UNROLL for (int half = 0; half < 2; half++) {
@@ -75,7 +63,5 @@ DEVICE void change_scores(Fragment<N>& s, const Shape& shape, const WorkTile& wo
   }
   if (!iter.masked) return;
   if (!MASK_FUNCTION) return hide_scores(s, shape, work, rows, first_key);
-  UNROLL for (int j = 0; j < N / 8; j++)
-    UNROLL for (int e = 0; e < 4; e++)
-      if (!(pattern.kept[e / 2] >> offset / 4 >> (2 * j + e % 2) & 1)) s.x[j][e] = MINUS_INFINITY;
+  keep_only(s, {pattern.kept[0] >> offset / 4, pattern.kept[1] >> offset / 4}, MINUS_INFINITY);
 }

@@ -17,19 +17,19 @@ struct OnlineSoftmax {
     if (!SINKS || work.split > 0) return;
     UNROLL for (int half = 0; half < 2; half++) {
       const int head = work.head + min(rows.head[half], HEADS_PER_TILE - 1);
-      largest[half] = shape.sinks[head] * 1.442695f, sum[half] = lane_in_quad() == 0;
+      largest[half] = shape.sinks[head] * 1.442695f, sum[half] = 0.25f;
     }
   }
 
-  // Turns a tile of scores into weights, exp2(score * scale - largest + headroom).
+  // Turns a tile of scores into weights, exp2(score * scale - largest).
   template <int N>
-  DEVICE void absorb(Fragment<N>& s, float scale, float headroom = 0.f) {
+  DEVICE void absorb(Fragment<N>& s, float scale) {
     float offset[2] = {0.f, 0.f};
 #if !WITHOUT_RUNNING_MAX  // an ablation, which overflows on large scores
     float top[2] = {MINUS_INFINITY, MINUS_INFINITY};
     s.each([&](float& score, int half, int) { top[half] = fmaxf(top[half], score); });
     UNROLL for (int half = 0; half < 2; half++) {
-      const float of_tile = __fmul_rn(max_over<4>(top[half]), scale) - headroom;
+      const float of_tile = __fmul_rn(max_over<4>(top[half]), scale);
       const float raised = fmaxf(largest[half], of_tile);
       offset[half] = or_zero(raised);
       shrink[half] = exp2_fast(largest[half] - offset[half]);

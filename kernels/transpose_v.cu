@@ -4,7 +4,7 @@
 #include "tile.cuh"
 
 KERNEL transpose_v(const Shape shape, const Tensor<1> v, const Tensor<1> transposed) {
-  const WorkTile work = find_work(shape, blockIdx.x);
+  const WorkTile work = begin_work(shape);
   const Tile<TILE_K, D, 1> tile{shared_address(shared_memory)};
   const Matrix<1> out = transposed.matrix(work, work.kv_head, 0, HEAD_DIM, work.n_kv);
   tile.load_async(v.keys(work), work.tile * TILE_K);

@@ -15,6 +15,12 @@ struct Descriptor {
   }
 };
 
+// In a cluster, the upper bits of an address name the block. A Descriptor has no room for them.
+template <class P>
+DEVICE u32 own_address(const P& tile) {
+  return shared_address(tile.bytes) & (JOINED ? 0x3ffff : ~0u);
+}
+
 // A K-major operand, from `row` of `panel` on: its sum runs along the rows, as in Q K^T.
 template <class P>
 struct KMajorDesc {
@@ -22,7 +28,7 @@ struct KMajorDesc {
   const P& tile;
   int row, panel;
   DEVICE Descriptor slice(int k) const {
-    const Descriptor start = {(shared_address(tile.bytes) + row * 128) / 16 | 1 << 16};
+    const Descriptor start = {(own_address(tile) + row * 128) / 16 | 1 << 16};
     return start + ((panel + k / 4) * P::PANEL_BYTES + k % 4 * 32);
   }
 };
@@ -34,7 +40,7 @@ struct MnMajorDesc {
   const P& tile;
   int panel;
   DEVICE Descriptor slice(int k) const {
-    const u32 address = shared_address(tile.bytes) + panel * P::PANEL_BYTES;
+    const u32 address = own_address(tile) + panel * P::PANEL_BYTES;
     return Descriptor{address / 16 | P::PANEL_BYTES / 16 << 16} + k * 16 * 128;
   }
 };
@@ -47,7 +53,8 @@ template <class P>
 DEVICE MnMajorDesc<P> mn_major_desc(const P& tile, int panel = 0) { return {tile, panel}; }
 
 // The instruction names each of its accumulators, so every width needs a text of its own.
-#define NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define NAMES_8 "%0, %1, %2, %3"
+#define NAMES_16 NAMES_8 ", %4, %5, %6, %7"
 #define NAMES_32 NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define NAMES_48 NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
 #define NAMES_64 NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
@@ -64,7 +71,8 @@ DEVICE MnMajorDesc<P> mn_major_desc(const P& tile, int panel = 0) { return {tile
 #define NAMES_240 NAMES_224 ", %112, %113, %114, %115, %116, %117, %118, %119"
 #define NAMES_256 NAMES_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
 #define BLOCK_8(j) "+f"(c.x[j][0]), "+f"(c.x[j][1]), "+f"(c.x[j][2]), "+f"(c.x[j][3])
-#define VALUES_16 BLOCK_8(0), BLOCK_8(1)
+#define VALUES_8 BLOCK_8(0)
+#define VALUES_16 VALUES_8, BLOCK_8(1)
 #define VALUES_32 VALUES_16, BLOCK_8(2), BLOCK_8(3)
 #define VALUES_48 VALUES_32, BLOCK_8(4), BLOCK_8(5)
 #define VALUES_64 VALUES_48, BLOCK_8(6), BLOCK_8(7)
@@ -108,6 +116,7 @@ DEVICE MnMajorDesc<P> mn_major_desc(const P& tile, int panel = 0) { return {tile
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()), "r"(add),           \
                    "n"(TRANSPOSE_B));                                                             \
   }
+DEFINE_WGMMA(8, 4, 5, 6, 7, 8, 9, 10)
 DEFINE_WGMMA(16, 8, 9, 10, 11, 12, 13, 14)
 DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
 DEFINE_WGMMA(48, 24, 25, 26, 27, 28, 29, 30)
@@ -162,6 +171,19 @@ DEVICE void start_gemm(Fragment<N>& c, Operand<DEPTH>& a, const B& b, bool add =
   commit_gemm();
 }
 
+// The same with a in shared memory, but for its first columns, which are `held` in registers.
+template <int SLICE_COUNT, int N, int HELD, class A, class B>
+DEVICE void start_gemm(Fragment<N>& c, Operand<HELD>& held, const A& a, const B& b, bool add) {
+  pin(held);
+  if (add) pin(c);
+  begin_gemm();
+  UNROLL for (int k = 0; k < HELD / 16; k++)
+    wgmma<B::TRANSPOSED>(c, held.x[k], b.slice(k), add || k > 0);
+  UNROLL for (int k = HELD / 16; k < SLICE_COUNT; k++)
+    wgmma<A::TRANSPOSED, B::TRANSPOSED>(c, a.slice(k), b.slice(k), add || k > 0);
+  commit_gemm();
+}
+
 template <int N, int DEPTH, class B>
 DEVICE void start_adding_gemm(Fragment<N>& c, Operand<DEPTH>& a, const B& b) {
   start_gemm(c, a, b, true);
@@ -181,7 +203,7 @@ DEVICE void load_operand(Operand<N>& to, const P& tile, int row) {
     load_matrices<false>(to.x[k], tile.at(row + lane() % 16, 32 * k + lane() / 16 * 16));
 }
 
-// The reverse, for a right operand.
+// The reverse, for a right operand or for TMA.
 template <int N, class P>
 DEVICE void store_operand(P& tile, int row, const Operand<N>& from) {
   UNROLL for (int k = 0; k < N / 16; k++)

@@ -5,6 +5,7 @@
 //   SKIPS_MASKED    it loops only over tiles that the mask touches
 //   SLICES          work tiles that share a tile's columns, SLICE_WIDTH to each
 //   SPLIT           several work tiles share the iterations of one outer tile
+//   JOINED          those merge their results themselves: see cluster.cuh
 //   HEADS_PER_TILE  query heads that one work tile serves
 //   MASK_BLOCK      the block size of a block-sparse mask, or 0 if there is none
 //   MASK_FUNCTION   the host has evaluated a mask function: see scores.cuh
@@ -40,7 +41,7 @@ struct Shape {
   const float* sinks;         // a logit for each head
   const int* pages;           // the page table: see pages.cuh
   i64 sequence_pages;         // its stride
-  u64* pages_tally;
+  u64 *pages_tally, *cluster_tally;
 #if RANGES
   const int* ranges;          // see Range
 #endif
@@ -68,27 +69,34 @@ constexpr int INNER_TILE = KEY_OUTER ? TILE_Q : TILE_K;
 // Under a key tile the heads take turns. In a query tile they are packed, and share each iteration.
 constexpr int HEADS_IN_TURN = KEY_OUTER ? HEADS_PER_TILE : 1;
 
-#if RANGES
-// The keys that a query sees, or under a key tile the queries that see a key. It may be empty. Each
-// sequence has all its firsts, then all its stops. Neither ever falls from one row to the next, so
-// a tile's first and last rows tell what any of its rows sees, and what all of them see.
+// The keys that a query sees, or for a row OF_KEYS the queries that see it, before any block mask.
+// It may be empty.
+template <bool OF_KEYS>
 struct Range {
   int first, stop;
   DEVICE Range(const Shape& shape, const WorkTile& work, int row) {
-    const int rows = KEY_OUTER ? shape.n_kv : shape.n;
+#if RANGES
+    // Each sequence has all its firsts, then all its stops. Neither ever falls from one row to the
+    // next, so a tile's first and last rows tell what any of its rows sees, and what all do.
+    const int rows = OF_KEYS ? shape.n_kv : shape.n;
     const int* own = shape.ranges + (2 * i64(work.sequence) * rows + min(row, rows - 1));
-    first = __ldg(own), stop = __ldg(own + rows);
-  }
-};
+    first = own[0], stop = own[rows];
+#else
+    first = OF_KEYS ? row - work.right : row + work.left;
+    stop = OF_KEYS ? row - work.left + 1 : min(row + work.right + 1, work.n_kv);
 #endif
+  }
+  DEVICE bool contains(int index) const { return index >= first && index < stop; }
+};
 
 // Sets the work tile's inner tiles, iterations and heads, from work.tile and work.split.
 DEVICE void find_iters(const Shape& shape, WorkTile& work) {
   const int outer_length = KEY_OUTER ? work.n_kv : work.n;
   int from = 0, to = KEY_OUTER ? work.n : work.n_kv;
 #if RANGES
-  const Range top(shape, work, work.tile * OUTER_TILE);
-  const Range bottom(shape, work, work.tile * OUTER_TILE + OUTER_TILE - 1);
+  follow_previous_launch();  // which may have written the ranges
+  const Range<KEY_OUTER> top(shape, work, work.tile * OUTER_TILE);
+  const Range<KEY_OUTER> bottom(shape, work, work.tile * OUTER_TILE + OUTER_TILE - 1);
   from = max(from, top.first), to = min(to, bottom.stop);
   work.left = bottom.first, work.right = top.stop;  // here, what all its rows see
 #else
@@ -147,18 +155,20 @@ DEVICE void find_work(const Shape& shape, u32 index, WorkTile& work) {
   find_iters(shape, work);
 }
 
-DEVICE WorkTile find_work(const Shape& shape, u32 index) {
+// The block's one work tile, once its inputs may be read.
+DEVICE WorkTile begin_work(const Shape& shape) {
   WorkTile work;
-  find_work(shape, index, work);
+  find_work(shape, blockIdx.x, work);
+  follow_previous_launch();
   return work;
 }
 
-// The block's work tile, kept in shared memory by kernels whose accumulators need all the
-// registers.
-DEVICE const WorkTile& find_shared_work(const Shape& shape) {
+// The same in shared memory, for kernels whose accumulators need all the registers.
+DEVICE const WorkTile& begin_shared_work(const Shape& shape) {
   __shared__ WorkTile work;
-  if (threadIdx.x == 0) work = find_work(shape, blockIdx.x);
+  if (threadIdx.x == 0) find_work(shape, blockIdx.x, work);
   __syncthreads();
+  follow_previous_launch();
   return work;
 }
 
@@ -192,11 +202,3 @@ DEVICE bool block_is_kept(const Shape& shape, int query, int key) {
   return true;
 #endif
 }
-
-// The keys that one query sees, before the block mask.
-struct KeyRange {
-  int first, last;
-  DEVICE KeyRange(const WorkTile& work, int query)
-      : first(query + work.left), last(min(query + work.right, work.n_kv - 1)) {}
-  DEVICE bool contains(int key) const { return key >= first && key <= last; }
-};

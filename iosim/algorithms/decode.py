@@ -62,7 +62,7 @@ def stages(problem: Problem, gpu: Gpu, tiles: Tiles) -> tuple[Launch, ...]:
     work = IterationWork(2 * scores * both, repeats * scores, query_reads + key_reads)
     block, heads = _block(problem, gpu, tiles), packed_heads(problem)
     found = flash2.query_outer_launches(
-        "decode", problem, gpu, tiles, block, work, heads_per_tile=heads
+        "decode", problem, gpu, tiles, block, work, heads_per_tile=heads, rounded=True
     )
     return flash2.launched(found, problem, gpu)
 
@@ -87,11 +87,13 @@ def why_invalid(problem: Problem, gpu: Gpu, tiles: Tiles) -> str | None:
 
 
 def shared_bytes(problem: Problem, gpu: Gpu, tiles: Tiles) -> int:
-    """Q and the pipeline stages of K and V. The warps then merge their results in that space."""
+    """Q and the pipeline stages of K and V. The warps then merge their results in that space,
+    and so may the blocks of a cluster."""
     row_warps, key_warps = _warps(problem, tiles)
     rows, (width, value_width) = 16 * row_warps, depths(problem)
     buffers = PIPELINE_STAGES * tiles.tile_k * kv_depth(problem) * problem.kv_element_bytes
     merging = key_warps * rows * (value_width + 8) * 4
+    merging += layout.inbox_bytes(problem, rows, tiles.splits)
     return max(rows * width * problem.element_bytes + buffers, merging)
 
 

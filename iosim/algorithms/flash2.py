@@ -1,7 +1,8 @@
 """FlashAttention-2's order: keep a tile of queries and their output, and stream K and V past it.
 
 Query tiles are independent, so each has its own block. When there are too few of them to fill the
-card, several blocks share a tile's keys, and a second launch combines their results.
+card, several blocks share a tile's keys, and combine their results: by a second launch, or on
+Hopper within a cluster.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Literal
 from iosim.algorithms import layout, rows
 from iosim.algorithms.layout import WARP, depth, depths, kernel_depth, kv_depth
 from iosim.algorithms.method import Method, grid, not_one_of, too_many_registers
-from iosim.algorithms.tensors import load, results, tensors
+from iosim.algorithms.tensors import load, partial_results, results, store, tensors
 from iosim.core.launch import Block, IterationWork, Launch, Tensor, Tiles
 from iosim.core.problem import Problem
 
@@ -23,13 +24,20 @@ if TYPE_CHECKING:
 def stages(problem: Problem, gpu: Gpu, tiles: Tiles) -> tuple[Launch, ...]:
     block = _block(problem, gpu, tiles)
     work = iteration_work(problem, tiles, depths(problem), block.threads // WARP)
-    found = query_outer_launches("flash2", problem, gpu, tiles, block, work)
+    found = query_outer_launches("flash2", problem, gpu, tiles, block, work, rounded=True)
     return launched(found, problem, gpu)
 
 
 def launched(found: tuple[Launch, ...], problem: Problem, gpu: Gpu) -> tuple[Launch, ...]:
-    """What our own kernels add to `query_outer_launches`."""
+    """What our own kernels add to `query_outer_launches`. They join their splits in clusters where
+    those fit, if every sequence has as many."""
     main, *combine = layout.balanced(found, problem)
+    if combine:
+        even = main._replace(split_keys=None)
+        blocks = even.work_tile_count()
+        if main.work_tile_count() == blocks <= layout.clustered_blocks(main, main.splits, gpu):
+            parts = tuple(move.tensor for move in main.epilogue)
+            return (even._replace(joined=parts, epilogue=results(problem)),)
     return layout.with_pdl((main, *(rows.in_groups(s, problem, gpu) for s in combine)), gpu)
 
 
@@ -53,9 +61,13 @@ def query_outer_launches(
     values: Tensor | None = None,
     heads_per_tile: int = 1,
     blocks: Literal["per_tile", "persistent"] = "per_tile",
+    rounded: bool = False,
 ) -> tuple[Launch, ...]:
-    """This order of work, for any kernel that follows it."""
-    t = tensors(problem)
+    """This order of work, for any kernel that follows it. A split's output is in fp32, unless it is
+    `rounded` as O is. A latent one always is: in fp32 it is as large as two tiles of keys."""
+    t, splits = tensors(problem), tiles.splits
+    part_bytes = t.o.element_bytes if rounded or problem.latent else 4
+    parts = store(*partial_results(problem, splits, part_bytes)) if splits > 1 else ()
     kv_bytes = problem.n_kv * problem.kv_width * problem.kv_element_bytes
     sharing = problem.group // heads_per_tile
     main = Launch(
@@ -70,17 +82,17 @@ def query_outer_launches(
         block,
         prologue=load(t.q),
         main_loop=load(t.k, values or t.v),
-        epilogue=results(problem, tiles.splits),
+        epilogue=parts or results(problem),
         work=work,
         pair_flops=2 * (problem.d + problem.d_v),
         skips_masked=True,
-        splits=tiles.splits,
+        splits=splits,
         heads_per_tile=heads_per_tile,
         blocks=blocks,
         heads_per_group=layout.heads_per_group(problem, gpu, kv_bytes, sharing),
         last_tile_first=problem.causal,
     )
-    return (main, rows.combine(problem, tiles.splits)) if tiles.splits > 1 else (main,)
+    return (main, rows.combine(problem, splits, part_bytes)) if parts else (main,)
 
 
 def textbook(problem: Problem, tiles: Tiles, heads_per_tile: int = 1) -> tuple[Launch, ...]:
@@ -136,9 +148,10 @@ def why_invalid(problem: Problem, gpu: Gpu, tiles: Tiles) -> str | None:
 
 
 def shared_bytes(problem: Problem, gpu: Gpu, tiles: Tiles) -> int:
-    """Q, and two pipeline stages each for K and V."""
+    """Q, and two pipeline stages each for K and V. A cluster's parts then take their room."""
     query_bytes = tiles.tile_q * depths(problem)[0] * problem.element_bytes
-    return query_bytes + 2 * tiles.tile_k * kv_depth(problem) * problem.kv_element_bytes
+    buffers = 2 * tiles.tile_k * kv_depth(problem) * problem.kv_element_bytes
+    return max(query_bytes + buffers, layout.inbox_bytes(problem, tiles.tile_q, tiles.splits))
 
 
 FORMS = ("d_v", "page_size", "top_left", "mask", "softcap", "alibi", "sinks")

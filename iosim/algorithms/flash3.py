@@ -8,7 +8,7 @@ one KV head share.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from iosim.algorithms import flash2, layout
 from iosim.algorithms.layout import MAX_KERNEL_DEPTH, column_groups, wgmma_depths
@@ -27,6 +27,8 @@ BARRIER_BYTES = 1024
 _TILE_K = (128, 80, 64, 96, 176, 192)
 _ASCENDING_TILE_K = tuple(sorted(_TILE_K))
 _FEW_QUERIES = 64
+_NARROW_STAGES, _KEYS_IN_FLIGHT = 4, 256
+_QUARTERS_BYTES = 1024  # in fp8, P times a tile of these gives its rows' sums
 _SWIZZLE_ROWS = 8  # TMA takes pages of a multiple of these
 _CONSUMER_REGISTERS = {64: 255, 128: 240, 192: 160}  # by tile_q
 _REGISTERS_BESIDE_GATHERING = {64: 255, 128: 216, 192: 152}  # a producer of pages keeps more
@@ -62,10 +64,11 @@ def stages(problem: Problem, gpu: Gpu, tiles: Tiles) -> tuple[Launch, ...]:
     widths, consumers = wgmma_depths(problem), max(1, tiles.tile_q // 64)
     threads = (consumers * column_groups(problem) + 1) * WARPGROUP
     registers = min(255, 65536 // threads // 8 * 8)  # at launch: the producer then gives some up
-    room = shared_bytes(problem, gpu, tiles)
+    room = _room(problem, gpu, tiles)
     overlapped = not problem.latent
     gathers = layout.page_box(problem, tiles.tile_k) % _SWIZZLE_ROWS > 0
-    block = Block(threads, room, registers, "wgmma", _pipeline_stages(problem), overlapped, gathers)
+    manner = room.stages, overlapped, gathers, room.holds_output
+    block = Block(threads, room.shared_bytes, registers, "wgmma", *manner)
     work = flash2.iteration_work(problem, tiles, widths, consumers)
     if handed := _handover_bytes(problem, tiles):
         work = work._replace(
@@ -83,8 +86,10 @@ def stages(problem: Problem, gpu: Gpu, tiles: Tiles) -> tuple[Launch, ...]:
         values=values,
         heads_per_tile=heads,
         blocks="persistent",
+        rounded=True,
     )
-    found = flash2.launched((layout.in_full_groups(main, problem, gpu), *combine), problem, gpu)
+    main = layout.in_full_groups(main, problem, gpu)
+    found = flash2.launched((main, *combine), problem, gpu)
     if values == t.v:
         return found
     # The tensor cores transpose 16-bit operands as they read them, but not 8-bit ones.
@@ -142,19 +147,43 @@ def why_invalid(problem: Problem, gpu: Gpu, tiles: Tiles) -> str | None:
     )
 
 
-def _pipeline_stages(problem: Problem) -> int:
-    """For each of K and V. Narrow tiles go by too fast for two to cover the wait for HBM."""
-    return 4 if max(row_bytes(problem)) == PANEL_BYTES else 2
+class _Room(NamedTuple):
+    """What a block keeps in shared memory."""
+
+    shared_bytes: int
+    stages: int  # for each of K and V
+    holds_output: bool  # from where TMA stores it
+
+
+def _room(problem: Problem, gpu: Gpu, tiles: Tiles) -> _Room:
+    """It needs Q, and two pipeline stages of K and V, or four if they are so narrow that two would
+    not cover the wait for HBM. The rest goes first to more stages, if their tiles are short or the
+    queries few, then to O on its way out, and then to the next work tile's Q."""
+    key_bytes, value_bytes = row_bytes(problem)
+    stage_bytes = tiles.tile_k * (key_bytes if problem.latent else key_bytes + value_bytes)
+    query_bytes = tiles.tile_q * key_bytes
+    output_bytes = tiles.tile_q * ceil_div(2 * wgmma_depths(problem)[1], PANEL_BYTES) * PANEL_BYTES
+    stages = _NARROW_STAGES if max(key_bytes, value_bytes) == PANEL_BYTES else 2
+    used = query_bytes + stages * stage_bytes + BARRIER_BYTES + _handover_bytes(problem, tiles)
+    used += _QUARTERS_BYTES * (problem.dtype == "fp8")
+
+    def take(size: int) -> bool:
+        nonlocal used
+        fits = used + size <= gpu.shared_bytes_per_block
+        used += size * fits
+        return fits
+
+    wanted = 3 if problem.n <= _FEW_QUERIES else min(4, ceil_div(_KEYS_IN_FLIGHT, tiles.tile_k))
+    while stages < wanted and take(stage_bytes):
+        stages += 1
+    is_long = tiles.splits == 1 and tiles.tile_q > 64 and not problem.latent  # else one wave
+    holds_output = is_long and take(output_bytes)
+    take(query_bytes)
+    return _Room(used, stages, holds_output)
 
 
 def shared_bytes(problem: Problem, gpu: Gpu, tiles: Tiles) -> int:
-    """Q, and the pipeline stages of K and V. If it fits, the next work tile's Q too."""
-    key_bytes, value_bytes = row_bytes(problem)
-    stage_bytes = tiles.tile_k * (key_bytes if problem.latent else key_bytes + value_bytes)
-    least = tiles.tile_q * key_bytes + _pipeline_stages(problem) * stage_bytes + BARRIER_BYTES
-    least += _handover_bytes(problem, tiles)
-    more = least + tiles.tile_q * key_bytes
-    return more if more <= gpu.shared_bytes_per_block else least
+    return _room(problem, gpu, tiles).shared_bytes
 
 
 METHOD = Method(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cache
+from itertools import pairwise
 from math import gcd
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from iosim.hardware.datasheet import Gpu
 
 WARP = 32
+MAX_CLUSTER = 8  # blocks
+_MOST_JOINED_ROWS = 64
 MAX_KERNEL_DEPTH = 256  # the columns of O for which a thread has registers
 
 
@@ -146,7 +149,24 @@ def with_pdl(launches: tuple[Launch, ...], gpu: Gpu) -> tuple[Launch, ...]:
     blocks can share an SM does not: they would crowd onto the first SMs that come free."""
     if len(launches) == 1 or "dependent_launch" not in gpu.architecture.features:
         return launches
-    return launches[0], *[
-        s if s.main_loop and s.block.per_sm(gpu) > 1 else s._replace(dependent=True)
-        for s in launches[1:]
-    ]
+    dependent = [False, *(not s.main_loop or s.block.per_sm(gpu) == 1 for s in launches[1:]), False]
+    return tuple(
+        launch._replace(dependent=own, leads=next_one)
+        for launch, (own, next_one) in zip(launches, pairwise(dependent), strict=True)
+    )
+
+
+def inbox_bytes(problem: Problem, rows: int, splits: int) -> int:
+    """The shared memory in which a block of a cluster gets the parts of its share of the rows."""
+    return (rows + MAX_CLUSTER) * (depths(problem)[1] + 8) * 2 * (splits > 1)
+
+
+def clustered_blocks(main: Launch, size: int, gpu: Gpu) -> int:
+    """How many blocks are sure of an SM each, in clusters of that size. A cluster keeps to one GPC,
+    and those differ: an H100's 132 SMs hold 66 pairs, but 30 clusters of four or 17 of six.
+    With a tall tile there are none: its rows take longer from SM to SM than through L2."""
+    if main.tile_q * main.heads_per_tile > _MOST_JOINED_ROWS:
+        return 0
+    if "clusters" not in gpu.architecture.features or not 1 < size <= MAX_CLUSTER:
+        return 0
+    return gpu.sms if size == 2 else gpu.sms * 3 // 4

@@ -56,7 +56,7 @@ class Method:
     forms: tuple[str, ...] = ()  # those of fields.FORMS that these sources compute
     why_unbuilt: Callable[[Problem, Tiles], str | None] | None = None  # what else they lack
     over_fp8_cache: tuple[str, ...] = ()  # the formats of Q that they take with K and V in fp8
-    balances: bool = False  # its launches are `layout.balanced`
+    balances: bool = False  # its launches are `flash2.launched`: balanced, and joined in clusters
 
     def layout(self, problem: Problem, gpu: Gpu, tiles: Tiles) -> Layout:
         return Layout(tiles, self.stages(problem, gpu, tiles), self.textbook(problem, tiles))

@@ -6,7 +6,6 @@ from iosim.algorithms.layout import depth, depths
 from iosim.algorithms.tensors import (
     gradient_parts,
     load,
-    partial_bytes,
     partial_results,
     results,
     store,
@@ -17,7 +16,7 @@ from iosim.core.problem import Problem
 from iosim.hardware.datasheet import Gpu
 
 _BLOCK = Block(threads=256, registers=32)
-_PARTS_AT_ONCE, _MOST_THREADS = 4, 512  # in combine.cu
+_PARTS_AT_ONCE, _MOST_THREADS = 4, 512  # in parts.cuh and combine.cu
 
 
 def _row_launch(
@@ -53,9 +52,9 @@ def clear(problem: Problem) -> Launch:
     return _row_launch("clear", "clear", problem, (), store(*partial_results(problem, 1)))
 
 
-def combine(problem: Problem, parts: int) -> Launch:
-    """O is the mean of the partial outputs, weighted by exp(LSE_part). A lone one is in fp32."""
-    size = partial_bytes(problem) if parts > 1 else 4
+def combine(problem: Problem, parts: int, size: int = 4) -> Launch:
+    """O is the mean of the partial outputs, weighted by exp(LSE_part). Their numbers have `size`
+    bytes."""
     moves = load(*partial_results(problem, parts, size)), results(problem)
     block = Block(threads=32 * size, registers=64)
     return _row_launch(

@@ -53,11 +53,6 @@ def tensors(problem: Problem) -> Tensors:
     )
 
 
-def partial_bytes(problem: Problem) -> int:
-    """Of a number in a split's output. In fp32, a latent one is as large as two tiles of keys."""
-    return ELEMENT_BYTES[problem.output_dtype] if problem.latent else 4
-
-
 def partial_results(problem: Problem, parts: int, element_bytes: int = 4) -> tuple[Tensor, Tensor]:
     """Attention over some of the keys: its normalised output, and the weight that it carries."""
     return (
@@ -74,10 +69,8 @@ def gradient_parts(problem: Problem, parts: int) -> tuple[Tensor, ...]:
     )
 
 
-def results(problem: Problem, splits: int = 1) -> tuple[Move, ...]:
-    """The stores that end a tiled forward work tile."""
-    if splits > 1:
-        return store(*partial_results(problem, splits, partial_bytes(problem)))
+def results(problem: Problem) -> tuple[Move, ...]:
+    """The stores that end a tiled forward pass."""
     t = tensors(problem)
     return store(t.o) if problem.pass_ == "forward" else store(t.o, t.lse)
 

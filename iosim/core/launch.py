@@ -26,6 +26,9 @@ Axis = Literal["query", "key"]
 Pass = Literal["forward", "backward"]
 Role = Literal["input", "output", "saved", "scratch"]  # saved: by forward, for backward
 
+BETWEEN_BLOCKS = (
+    "between blocks"  # in counts by tensor: all that a cluster's blocks send each other
+)
 
 # What a kernel may be compiled with beside its tiles, each a flag, a keyword and a column.
 OPTIONS = ("warps", "stages", "registers")
@@ -62,6 +65,10 @@ class Tensor(NamedTuple):
     @property
     def of_query_heads(self) -> bool:
         return self.rows == "query" or self.repeated
+
+    @property
+    def row_bytes(self) -> int:
+        return self.width * self.element_bytes
 
     @property
     def is_paged(self) -> bool:
@@ -121,6 +128,7 @@ class Block(NamedTuple):
     pipeline_stages: int = 1  # iterations whose loads are held or in flight at once
     overlapped: bool = False  # the softmax runs under the GEMMs, by construction
     gathers: bool = False  # its producer copies small pages row by row, in place of TMA
+    stores_by_tma: bool = False  # its result goes by way of shared memory, and it does not wait
     tf32_passes: int = 0  # if set, an fp32 GEMM is so many on the tensor cores, in TF32
     is_cut_down: bool = False  # its library's own tiles are more than the card can hold
 
@@ -190,6 +198,10 @@ class Launch(NamedTuple):
     # In the launch that combines them, the same goes for a tensor's `parts`.
     split_keys: int | None = None
     part_groups: int = 1  # in that launch: the groups of a block's threads that share them out
+    # If set, no launch combines them. The splits of an outer tile run as one cluster of blocks,
+    # which own its rows in turn. Each sends these partial results to the rows' owners, from SM to
+    # SM, and makes the epilogue's moves for its own rows alone.
+    joined: tuple[Tensor, ...] = ()
     slice_width: int | None = None  # if set, work tiles take this many columns of d each
     # If set, each load of d columns reaches the SM as a whole tile with so many more, of zeros.
     padding_columns: int | None = None
@@ -213,6 +225,7 @@ class Launch(NamedTuple):
     strided_operands: int = 0  # without a loop: the addresses worked out for each element stored
     uses_tile_table: bool = False  # blocks first look up their work tile, and any TMA maps
     dependent: bool = False  # programmatic dependent launch: it starts while the last one runs
+    leads: bool = False  # the next launch is dependent
     queries: range | None = None  # in a mixed batch, it serves only sequences with so many
     observed: Observed | None = None  # if it is a user's own, whose domain says nothing
 

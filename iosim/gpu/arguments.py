@@ -13,16 +13,16 @@ import numpy as np
 
 from iosim.algorithms.layout import depth, page_box
 from iosim.algorithms.tensors import tensors
-from iosim.core.launch import Axis, Launch, Move
+from iosim.core.launch import BETWEEN_BLOCKS, Axis, Launch, Move
 from iosim.core.masks import Mask, ceil_div
 from iosim.core.problem import Problem
 from iosim.gpu import tables, tensor_map
 from iosim.gpu.arrays import Arrays, DeviceArray, shape_of
 
-_SHAPE = struct.Struct("4Q18i4f2Qq2Q")
-_TENSOR = struct.Struct("Q4qQ")
+_SHAPE = struct.Struct("4Q18i4f2Qq3Q")
+TENSOR = struct.Struct("Q4qQ")
 _MAPPED_TENSOR = struct.Struct(f"{tensor_map.MAP_BYTES}s2Q48x")
-_POOL = struct.Struct(f"{_TENSOR.format}16x")  # follows its map in a PagedInput
+_POOL = struct.Struct(f"{TENSOR.format}16x")  # follows its map in a PagedInput
 _ANY_POOL = 2**31 - 1  # pages: only the page table says which exist
 _ROWS_PER_ADDITION = 64  # a consumer warpgroup's piece of dQ
 
@@ -97,18 +97,19 @@ class Arguments:
             address, _, sequence_bytes, _, _ = views[table.name]
             tally = address_of(tallies[table.name]) if tallies else 0
             pages = address, sequence_bytes // table.element_bytes, tally
-        packed = [_SHAPE.pack(*self._lists, *sizes, *work, *scores, *pages, own_ranges)]
+        rest = *pages, address_of(tallies[BETWEEN_BLOCKS]) if tallies else 0, own_ranges
+        packed = [_SHAPE.pack(*self._lists, *sizes, *work, *scores, *rest)]
         for name, mapping, strides in self._tensors:
             tally = address_of(tallies[name]) if tallies else 0
             if mapping:
                 mapped = _MAPPED_TENSOR.pack(*mapping.maps(views[name], band, owned), tally)
                 packed.append(mapped + _POOL.pack(*views[name], tally) if mapping.paged else mapped)
             elif strides:
-                packed.append(_TENSOR.pack(views[name][0], *strides, tally))
+                packed.append(TENSOR.pack(views[name][0], *strides, tally))
             else:
-                packed.append(_TENSOR.pack(*views[name], tally))
+                packed.append(TENSOR.pack(*views[name], tally))
         # Some kernels end with a tensor that not every launch has. The others never read this.
-        return [*packed, bytes(_TENSOR.size)]
+        return [*packed, bytes(TENSOR.size)]
 
 
 def _own_strides(launch: Launch, problem: Problem, move: Move) -> tuple[int, int, int, int] | None:
@@ -137,7 +138,8 @@ class _Mapping(NamedTuple):
     def of(cls, launch: Launch, problem: Problem, move: Move) -> _Mapping | None:
         """None unless TMA makes this move."""
         kind, tensor, _ = move
-        if launch.block.instruction != "wgmma" or kind == "store" or tensor.columns != "d":
+        by_threads = kind == "store" and not launch.block.stores_by_tma
+        if launch.block.instruction != "wgmma" or by_threads or tensor.columns != "d":
             return None
         if tensor.is_paged:
             sizes = tensor.width, tensor.page_size or 0, problem.kv_heads, _ANY_POOL

@@ -105,9 +105,9 @@ def attention(
         alibi=alibi,
         sinks=sinks is not None,
     )
-    _check_tokens("q", problem.lengths, n)
+    check_tokens("q", problem.lengths, n)
     if not paged:
-        _check_tokens("k", problem.kv_lengths, keys.shape[3])
+        check_tokens("k", problem.kv_lengths, keys.shape[3])
 
     launcher = _launcher(problem, algorithm, cupy.cuda.runtime.getDevice())
     with dlpack.borrowing((q, k, v, sinks, page_table)), fitting(launcher.schedule):
@@ -134,10 +134,10 @@ def attention(
     return out.view(arrays.NUMPY_TYPES[problem.output_dtype])
 
 
-def _check_tokens(name: str, counts: tuple[int, ...] | None, rows: int) -> None:
+def check_tokens(name: str, counts: tuple[int, ...] | None, rows: int) -> None:
     if counts and sum(counts) != rows:
         raise ConflictError(
-            f"{name} has {rows} tokens, but its lengths add up to {sum(counts)}. "
+            f"{name} has {rows} tokens, but its `lengths` add up to {sum(counts)}. "
             "Give each sequence's length, not running totals."
         )
 

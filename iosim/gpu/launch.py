@@ -1,6 +1,6 @@
 """Runs a schedule's launches on arrays.
 
-CuPy loads the kernels, and the driver launches them: only it offers dependent launch.
+CuPy loads the kernels, and the driver launches them: only it offers dependent launch and clusters.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import math
 import struct
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from iosim.algorithms.schedule import Schedule
 from iosim.core.launch import Launch
@@ -21,25 +21,44 @@ from iosim.gpu import compiler, sources
 from iosim.gpu.arguments import Arguments, Inputs, address_of, view_of
 from iosim.gpu.arrays import SINKS, Arrays
 from iosim.gpu.device import driver
+from iosim.hardware.datasheet import Gpu
 
 _CONFIG = struct.Struct("7I2QI4x")  # CUlaunchConfig: grid, block, shared bytes, stream, attributes
-# A CUlaunchAttribute that allows programmatic stream serialization.
-_DEPENDENT = (ctypes.c_int * 18)(6, 0, 1)
+_Attribute = ctypes.c_int * 18  # CUlaunchAttribute: its number, and from the third word its value
+_CLUSTER_SIZE, _MAY_START_EARLY = 4, 6
 _TURNS = itertools.count(), itertools.count()  # of direct launches, and of captured ones
 
 
-class _Kernel(NamedTuple):
-    launch: Launch
-    function: ctypes.c_void_p
-    most_blocks: int  # else it has one for each work tile
-    arguments: Arguments
+class Kernel:
+    """A launch's compiled kernel.
+
+    Where it can, every kernel is let start before the work ahead of it has ended, and waits for
+    that itself. Behind another library's kernel this still saves about 0.2 us.
+    """
+
+    def __init__(self, launch: Launch, build: tuple[str, sources.Defines], gpu: Gpu) -> None:
+        self.launch, loaded = launch, compiler.load(*build)
+        loaded.max_dynamic_shared_size_bytes = launch.block.shared_bytes
+        self._function = ctypes.c_void_p(loaded.kernel.ptr)
+        attributes = [_Attribute(_CLUSTER_SIZE, 0, launch.splits, 1, 1)] if launch.joined else []
+        if "dependent_launch" in gpu.architecture.features:
+            attributes.append(_Attribute(_MAY_START_EARLY, 0, 1))
+        self._attributes = (_Attribute * len(attributes))(*attributes)
+
+    def start(self, blocks: int, packed: Any, stream: int) -> None:
+        library: Any = driver()
+        block, attributes = self.launch.block, self._attributes
+        sizes = blocks, 1, 1, block.threads, 1, 1, block.shared_bytes
+        config = _CONFIG.pack(*sizes, stream, ctypes.addressof(attributes), len(attributes))
+        if status := library.cuLaunchKernelEx(config, self._function, packed, None):
+            raise CheckError(f"The driver refused to launch {self.launch.kernel} (error {status}).")
 
 
 @dataclass(slots=True)
 class Call:
     """One run of a schedule on fixed arrays."""
 
-    launches: Sequence[tuple[_Kernel, int, Any]]  # each with its blocks and its arguments
+    launches: Sequence[tuple[Kernel, int, Any]]  # each with its blocks and its `pointers`
     owned: Sequence[object]  # the memory that the arguments point to
 
     def __call__(self) -> None:
@@ -48,12 +67,12 @@ class Call:
         self.on_stream(cupy.cuda.get_current_stream().ptr)
 
     def on_stream(self, stream: int) -> None:
-        library: Any = driver()
-        for (launch, function, _, _), blocks, packed in self.launches:
-            sizes = blocks, 1, 1, launch.block.threads, 1, 1, launch.block.shared_bytes
-            config = _CONFIG.pack(*sizes, stream, ctypes.addressof(_DEPENDENT), launch.dependent)
-            if status := library.cuLaunchKernelEx(config, function, packed, None):
-                raise CheckError(f"The driver refused to launch {launch.kernel} (error {status}).")
+        for kernel, blocks, packed in self.launches:
+            kernel.start(blocks, packed, stream)
+
+
+def pointers(arguments: Sequence[bytes]) -> Any:
+    return (ctypes.c_char_p * len(arguments))(*arguments)
 
 
 def _counter(stream: int) -> int:
@@ -80,21 +99,24 @@ def precompile(schedules: Iterable[Schedule], overrides: Mapping[str, int] | Non
     compiler.precompile(build for schedule in runnable for build in builds(schedule, overrides))
 
 
+def kernels_of(schedule: Schedule, overrides: Mapping[str, int] | None) -> list[Kernel]:
+    """`overrides` set macros, for a tallying or ablated build."""
+    if reason := sources.why_no_kernel(schedule):
+        raise UnsupportedError(reason)
+    precompile([schedule], overrides)
+    each = zip(schedule.launches, builds(schedule, overrides), strict=True)
+    return [Kernel(launch, build, schedule.gpu) for launch, build in each]
+
+
 class Launcher:
-    """A schedule's compiled kernels. `overrides` set macros, for a tallying or ablated build."""
+    """A schedule's compiled kernels, and how their arguments are packed."""
 
     def __init__(self, schedule: Schedule, overrides: Mapping[str, int] | None = None) -> None:
-        if reason := sources.why_no_kernel(schedule):
-            raise UnsupportedError(reason)
         self.schedule = schedule
-        precompile([schedule], overrides)
-        self._kernels = []
-        for launch, build in zip(schedule.launches, builds(schedule, overrides), strict=True):
-            loaded, block = compiler.load(*build), launch.block
-            loaded.max_dynamic_shared_size_bytes = block.shared_bytes
-            function = ctypes.c_void_p(loaded.kernel.ptr)
-            arguments = Arguments(launch, schedule.problem)
-            self._kernels.append(_Kernel(launch, function, self._most_blocks(launch), arguments))
+        self._kernels = [
+            (kernel, self._most_blocks(kernel.launch), Arguments(kernel.launch, schedule.problem))
+            for kernel in kernels_of(schedule, overrides)
+        ]
 
     def bind(
         self,
@@ -116,15 +138,16 @@ class Launcher:
 
     def pack(self, inputs: Inputs, stream: int, *kept: object) -> Call:
         launches, owned = [], [self, *kept]
-        for kernel in self._kernels:
+        for kernel, most_blocks, arguments in self._kernels:
             counter = _counter(stream) if kernel.launch.blocks == "persistent" else 0
-            packed = kernel.arguments.pack(inputs, counter, owned)
-            blocks = min(kernel.most_blocks, kernel.arguments.counts(inputs.band)[1])
-            launches.append((kernel, blocks, (ctypes.c_char_p * len(packed))(*packed)))
+            packed = pointers(arguments.pack(inputs, counter, owned))
+            launches.append((kernel, min(most_blocks, arguments.counts(inputs.band)[1]), packed))
         return Call(launches, owned)
 
     def _most_blocks(self, launch: Launch) -> int:
+        """With fewer work tiles, it has one for each."""
         problem = self.schedule.problem
         if launch.blocks == "per_head":
             return problem.batch * problem.heads
-        return self.schedule.gpu.sms if launch.blocks == "persistent" else sources.MAX_BLOCKS
+        is_persistent = launch.blocks == "persistent" and not launch.joined
+        return self.schedule.gpu.sms if is_persistent else sources.MAX_BLOCKS

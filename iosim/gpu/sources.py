@@ -79,7 +79,8 @@ def defines(launch: Launch, problem: Problem) -> Defines:
     stored = (move.tensor for move in launch.epilogue)
     # The forward pass's partial outputs, and its one number for each query: a log-sum-exp.
     is_forward = launch.pass_ == "forward"
-    partials = (t for _, t, _ in launch.moves if t.parts > 1 and t.columns == "d" and is_forward)
+    moved = (*(move.tensor for move in launch.moves), *launch.joined)
+    partials = (t for t in moved if t.parts > 1 and t.columns == "d" and is_forward)
     return {
         "BF16": int(problem.dtype == "bf16"),
         "FP8": int(problem.dtype == "fp8"),
@@ -109,6 +110,9 @@ def defines(launch: Launch, problem: Problem) -> Defines:
         "ALIBI": int(problem.alibi),
         "SINKS": int(problem.sinks),
         "SPLIT": int(launch.splits > 1),
+        "JOINED": int(bool(launch.joined)),
+        "LEADS": int(launch.leads),
+        "STORES_BY_TMA": int(block.stores_by_tma),
         "PART_BYTES": next((t.element_bytes for t in partials), 4),
         "PART_GROUPS": launch.part_groups,
         "STORES_LSE": int(is_forward and any(t.columns == "one" for t in stored)),

@@ -57,7 +57,7 @@ def replaying(
         yield lambda: captured.launch(stream)
 
 
-def sample(replay: Callable[[], object], calls_per_replay: int) -> Timing:
+def sample(replay: Callable[[], object], calls_per_replay: int, count: int = SAMPLES) -> Timing:
     """Times `replay`, which puts its work on CuPy's current stream."""
     import cupy
 
@@ -74,7 +74,7 @@ def sample(replay: Callable[[], object], calls_per_replay: int) -> Timing:
 
     replays = math.ceil(SAMPLE_MS / time_ms(1))
     samples = []
-    for _ in range(SAMPLES):
+    for _ in range(count):
         time.sleep(IDLE_S)
         samples.append(1000 * time_ms(replays) / calls_per_replay)
     median = statistics.median(samples)

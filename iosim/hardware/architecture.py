@@ -10,7 +10,7 @@ _FOLDER = DATA / "architectures"
 # The ways of multiplying that the model of time knows: by one warp from its registers, by a
 # warpgroup from shared memory while it works on, and that with the sums in a memory of their own.
 INSTRUCTIONS = ("mma", "wgmma", "tcgen05")
-FEATURES = ("int8", "fp8", "async_copies", "tma", "dependent_launch", "merged_reads")
+FEATURES = ("int8", "fp8", "async_copies", "tma", "dependent_launch", "clusters", "merged_reads")
 
 
 class Cache(NamedTuple):

@@ -140,7 +140,8 @@ def block_timing(
     if mask_wait:
         stalled_us = smooth_max(stalled_us, busy_us, SHARPNESS.overlapped) * (1 + mask_wait)
     edge_cost = k.edge_cost and in_cycles(1 + k.edge_cost, launch, gpu) - 1
-    ends_bytes = (loaded_bytes + stored_bytes - looped_bytes) / work_tiles
+    sent_bytes = moved_bytes(traffic.sent)
+    ends_bytes = (loaded_bytes + stored_bytes + sent_bytes - looped_bytes) / work_tiles
     fill_bytes = loop_bytes / 2
     if launch.blocks == "persistent":  # it fetches every later prologue during the work tile before
         prologue_bytes = moved_bytes(moves[: len(launch.prologue)]) / work_tiles

@@ -38,6 +38,7 @@ class Constants(NamedTuple):
     start_kilocycles: float = 0.0  # small launches around the main one, which go by the clock
     warm_partition_share: float = 0.0  # as warm_l2_share, but of one partition: each has a copy
     lock_cost: float = 0.0  # of one key tile's whole loop: blocks queue for each tile of dQ in turn
+    early_us: float = 0.0  # that it saves by starting before the work ahead of it has ended
 
     form_cost: float = 0.0  # added to softmax_cost for one call: `with_forms` sets it, and no fit
     cut_cost: float = 0.0  # the same, in the tiles that a mask function cuts

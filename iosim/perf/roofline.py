@@ -86,10 +86,6 @@ class LaunchTime(NamedTuple):
         """On the fullest SM."""
         return max(phase.blocks_per_sm for phase, _ in self.phases)
 
-    @property
-    def limited_by(self) -> str:
-        return largest(self.terms_us)
-
 
 def largest(terms_us: dict[str, float]) -> str:
     return max(terms_us, key=terms_us.__getitem__)
@@ -137,12 +133,14 @@ def launch_time(
         power_us += _held_back_us(flops, own_us, dtype, gpu)
     # The first blocks all start at once, so nothing hides their prologue.
     start_us = (rates.launch_us + rates.hbm_startup_us) * (1 + launch.empty_launches)
-    start_us -= rates.launch_us if launch.dependent else 0.0
+    start_us -= rates.launch_us if launch.dependent else min(k.early_us, rates.launch_us)
     start_us += k.start_us if iterations else k.helper_us
     start_us += k.start_kilocycles * 1e3 / gpu.boost_mhz if iterations else 0.0
     if launch.uses_tile_table:
         start_us += LOADS.listed_start_us[launch.block.instruction] * length_spread(launch.domain)
     start_us += max(0.0, timing.ends_us + timing.wait_us - rest_us)
+    if launch.joined:
+        start_us += join_us(stored_bytes * launch.splits / work_tiles)
     if k.lock_cost:
         loop_us = iteration_us * -(-launch.domain.n // launch.tile_q)
         start_us += k.lock_cost * loop_us * min(1.0, work_tiles / (sms * occupancy))
@@ -194,6 +192,11 @@ def run_phases(
         phases.append((phase, tile_us))
         time_us += rounds * tile_us
     return time_us, phases
+
+
+def join_us(tile_bytes: float) -> float:
+    """For a cluster to merge its splits of a tile of O, which nothing hides."""
+    return float(LOADS.join_us + tile_bytes / LOADS.joined_gb_per_s / 1e3)
 
 
 def first_loads_us(reads_us: float, work_tiles: int, iterations: float, slots: int) -> float:

@@ -46,6 +46,16 @@ class LaunchTraffic(NamedTuple):
         return self.moves[first : first + len(self.launch.main_loop)]
 
     @property
+    def sent(self) -> list[tuple[Move, int]]:
+        """What a cluster's blocks send each other: each row gets a part from all but its owner."""
+        launch = self.launch
+        if not launch.joined:
+            return []
+        result, elements = self.moves[-len(launch.epilogue)]
+        parts = elements // result.tensor.width * (launch.splits - 1)
+        return [(Move("store", tensor), parts * tensor.width) for tensor in launch.joined]
+
+    @property
     def executed_flops(self) -> int:
         """GEMMs as they run: on whole tiles, masked pairs and padding included."""
         return self.iterations * self.launch.work.flops
@@ -63,7 +73,8 @@ class LaunchTraffic(NamedTuple):
         """Reads and writes of shared memory. A launch that has none loads into registers."""
         work = self.launch.work
         staged_bytes = self.loaded_bytes if self.launch.block.shared_bytes else 0
-        return staged_bytes + self.iterations * (work.shared_read_bytes + work.shared_write_bytes)
+        looped_bytes = self.iterations * (work.shared_read_bytes + work.shared_write_bytes)
+        return staged_bytes + looped_bytes + moved_bytes(self.sent)
 
 
 def moved_bytes(moves: Iterable[tuple[Move, int]]) -> int:
@@ -125,7 +136,7 @@ def _counted(
     for phase, (tiles, query_rows, key_rows, scores), key_heads, repeats in (
         (launch.prologue, held, 1, splits),
         (launch.main_loop, walked, loop_heads, 1),
-        (launch.epilogue, held, 1, splits),
+        (launch.epilogue, held, 1, 1 if launch.joined else splits),
     ):
         for move in phase:
             tensor = move.tensor
@@ -190,6 +201,11 @@ def tensor_traffic(launches: Iterable[Launch]) -> dict[str, TensorTraffic]:
             else:
                 totals[tensor.name] = TensorTraffic(tensor, loaded, stored + elements)
     return totals
+
+
+def sent_elements(launches: Iterable[Launch]) -> int:
+    """From SM to SM. They pass through no slow memory, so they are no loads or stores."""
+    return sum(elements for s in launches if s.joined for _, elements in launch_traffic(s).sent)
 
 
 def transferred_elements(launches: Iterable[Launch]) -> int:

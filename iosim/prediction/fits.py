@@ -26,7 +26,7 @@ MAX_CONSTANTS = 8
 ENOUGH_SHAPES = 20  # to settle them. With fewer, a fit stays close to a similar kernel's
 PASSES = ("prefill", "decode", "backward")
 # Such calls get other machine code, so a pass may have constants for each, as in "prefill-tf32".
-REGIMES = ("fp32", "tf32", "wide")
+REGIMES = ("fp32", "tf32", "wide", "fp8")
 WIDEST_USUAL_D = 256
 OVERRIDE_VARIABLE = "IOSIM_CONSTANTS"  # names a file whose fits replace a description's
 
@@ -128,7 +128,9 @@ def _regime(launches: Sequence[Launch]) -> str | None:
     main = next((launch for launch in launches if launch.pair_flops), launches[0])
     if main.dtype == "fp32":
         return main.gemm_dtype
-    return "wide" if max(move.tensor.width for move in main.moves) > WIDEST_USUAL_D else None
+    if max(move.tensor.width for move in main.moves) > WIDEST_USUAL_D:
+        return "wide"
+    return "fp8" if main.dtype == "fp8" else None
 
 
 def nearest_fit(key: FitKey) -> tuple[FitKey, Fit]:

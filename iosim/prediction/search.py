@@ -31,9 +31,10 @@ Sketched = tuple[float, Candidate]  # with its sketch's time
 # Sketches only guess how varlen or block-sparse work tiles share out, and the few long ones of a
 # causal backward pass. So there the model itself weighs the best, within this factor.
 IN_DOUBT, DOUBT_FACTOR = 4, 1.2
-# They also only estimate how a causal launch ends, which matters if it has a few waves: so many
-# queries for each SM. Then the model weighs two ways to cut them, if they are within this factor.
-FEW_WAVES, CAUSAL_DOUBT_FACTOR = range(256, 768), 1.04
+# They also only estimate how a causal launch ends, which matters if it has a few waves, or so few
+# work tiles that they are split: so many queries for each SM. Then the model weighs two ways to cut
+# them, if they are within this factor.
+FEW_WAVES, FEW_TILES, CAUSAL_DOUBT_FACTOR = range(256, 768), range(1, 16), 1.04
 
 
 def candidates(
@@ -120,7 +121,7 @@ def _remembered(
     factor = 1.0
     if problem.causal and pass_ == "backward":
         factor = DOUBT_FACTOR
-    elif problem.causal and queries_per_sm in FEW_WAVES:
+    elif problem.causal and (queries_per_sm in FEW_WAVES or queries_per_sm in FEW_TILES):
         factor = CAUSAL_DOUBT_FACTOR
     distinct: dict[tuple[int, int], Sketched] = {}
     for us, (kernel, tiles) in _nearly_best(kernels, problem, gpu, pass_, factor):
@@ -149,7 +150,7 @@ def _sketched(
         count = sketch.count(problem)
         for cut in cuts(sketch, problem, count):
             splits, longest = cut[0], count[2]
-            form = sketch if splits == 1 else sketch.split
+            form = sketch if splits == 1 or sketch.joins(count, cut) else sketch.split
             if form.empty_us > limit_us:
                 break
             if form.empty_us + -(-longest // splits) * form.timings[1][0] > limit_us:

@@ -15,6 +15,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from iosim.algorithms import Algorithm, as_run, variants
+from iosim.algorithms.layout import MAX_CLUSTER, clustered_blocks
 from iosim.core.checks import MAX_SIZE
 from iosim.core.fields import CacheState, KvLayout, ScoreChanges, fields_of
 from iosim.core.launch import Tiles
@@ -23,7 +24,14 @@ from iosim.hardware.datasheet import Gpu
 from iosim.perf.block_timing import smooth_max
 from iosim.perf.fitted import SHARPNESS
 from iosim.perf.l2 import hbm_traffic
-from iosim.perf.roofline import LaunchTime, first_loads_us, hbm_time_us, launch_time, run_phases
+from iosim.perf.roofline import (
+    LaunchTime,
+    first_loads_us,
+    hbm_time_us,
+    join_us,
+    launch_time,
+    run_phases,
+)
 from iosim.perf.traffic import LaunchTraffic, launch_traffic
 from iosim.perf.visits import longest_loop, masked_visits, visible_pairs
 from iosim.perf.waves import Phase, equal_waves, unequal_estimate
@@ -108,6 +116,7 @@ class Sketch:
         )
         # How a launch ends matters when it is short, and then all its heads are in one group.
         self.main = main._replace(heads_per_group=MAX_SIZE)
+        self.clustered = clustered_blocks(main, MAX_CLUSTER, gpu) * self.balances
         self._copies = main.splits * main.slices()
         self.timings = {blocks: timing.on_sm(blocks) for blocks in range(1, time.occupancy + 1)}
         # The part of a prologue and epilogue that other blocks hide, but not at the start.
@@ -143,14 +152,22 @@ class Sketch:
 
     @cached_property
     def split(self) -> Sketch:
-        """The same configuration with two splits, or more."""
-        two, many = (Sketch(self.kernel, Tiles(*self.tiles[:2], s), *self._on) for s in (2, 34))
-        two.growth = (
-            (many.fixed_us - two.fixed_us) / 32,
-            (many.query_us - two.query_us) / 32,
-            (many.key_us - two.key_us) / 32,
+        """The same configuration with splits, and a launch that combines them."""
+        counts = MAX_CLUSTER + 2 if self.clustered else 2, 34
+        few, many = (Sketch(self.kernel, Tiles(*self.tiles[:2], s), *self._on) for s in counts)
+        more = counts[1] - counts[0]
+        few.growth = (
+            (many.fixed_us - few.fixed_us) / more,
+            (many.query_us - few.query_us) / more,
+            (many.key_us - few.key_us) / more,
         )
-        return two
+        return few
+
+    def joins(self, count: Count, cut: SplitChoice) -> bool:
+        """Whether those splits need no further launch. This very sketch then times them."""
+        splits, work_tiles = cut
+        fitting = self.clustered and clustered_blocks(self.main, splits, self._on[1])
+        return count[0] * splits == work_tiles <= fitting
 
     def time_us(
         self, load: ProblemTotals, count: Count, cut: SplitChoice, limit_us: float
@@ -164,8 +181,13 @@ class Sketch:
         ends_us = (
             self.fixed_us + pairs * self.others_us + queries * self.query_us + keys * self.key_us
         )
-        ends_us += (most_splits - 2) * a + (splits - 2) * (queries * b + keys * c)
-        burst_us = splits * self.burst_us * (queries if self.main.outer == "query" else keys)
+        own = self.tiles.splits
+        ends_us += (most_splits - own) * a + (splits - own) * (queries * b + keys * c)
+        burst_us = self.burst_us * (queries if self.main.outer == "query" else keys)
+        if own > 1:
+            burst_us *= splits
+        elif most_splits > 1:  # in a cluster
+            ends_us += join_us(queries / whole * self.main.epilogue[0].tensor.row_bytes)
         hbm_us, total = reads_us * self.k.hbm_cost, whole * mean
         card_us = smooth_max(total * self.l2_us, hbm_us, SHARPNESS.card)
         ramp_us = min(self.k.ramp_us, hbm_us)
@@ -218,6 +240,8 @@ class Sketch:
         elif problem.causal or problem.lengths:
             for mask, count in problem.sequences:
                 visited += masked_visits(mask, tile_q, tile_k)[0] * count
+            if tiles == problem.batch and not problem.lengths:  # one each, so they are all alike
+                longest = max(1, visited // tiles)
         else:
             visited = tiles * longest
         return work_tiles, visited / tiles * turns, longest * turns

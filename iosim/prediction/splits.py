@@ -1,15 +1,16 @@
 """The ways to split a kernel's main loop that are worth weighing.
 
-These are no split, 2 to 4 splits, and those that best fill half the SMs, all of them, one wave or
-two. A backward pass also tries to fill three or four. A launch of three waves or more is split only
-if its sequences differ in length, or to share out a GQA group's heads in a backward pass.
+These are no split, 2 to 4 splits, the most that clusters can join, and those that best fill half
+the SMs, all of them, one wave or two. A backward pass also tries to fill three or four. A launch of
+three waves or more is split only if its sequences differ in length, or to share out a GQA group's
+heads in a backward pass.
 """
 
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cache
 
-from iosim.algorithms.layout import splits_by_length
+from iosim.algorithms.layout import MAX_CLUSTER, splits_by_length
 from iosim.algorithms.method import MAX_SPLITS
 from iosim.core.masks import ceil_div
 from iosim.core.problem import Problem
@@ -27,14 +28,14 @@ def cuts(sketch: Sketch, problem: Problem, count: Count) -> Sequence[SplitChoice
         return ((1, work_tiles),)
     # A key tile comes in few sizes, so only its splits can fill the last wave.
     waves, heads = 4 if sketch.main.outer == "key" else 2, sketch.main.run_length(1)
-    found = _filling(work_tiles, sketch.sms, sketch.occupancy, heads, waves)
+    found = _filling(work_tiles, sketch.sms, sketch.occupancy, heads, waves, sketch.clustered)
     kept = bisect_left(found, (iterations,))
     return found if kept == len(found) else (*found[:kept], (iterations, iterations * work_tiles))
 
 
 @cache
 def _filling(
-    work_tiles: int, sms: int, occupancy: int, heads: int, waves: int
+    work_tiles: int, sms: int, occupancy: int, heads: int, waves: int, clustered: int
 ) -> Sequence[SplitChoice]:
     """A multiple of the `heads` that a work tile walks in turn cuts its loop most evenly. Sharing
     those out may pay however long the launch, since the fewer it has, the more L2 can serve."""
@@ -44,6 +45,7 @@ def _filling(
         counts += [2, 3, 4]
     if is_short:
         filling = [blocks // work_tiles for blocks in _wave_sizes(sms, occupancy, waves)]
+        filling.append(min(MAX_CLUSTER, clustered // work_tiles))
         counts += [*filling, *(splits - splits % heads for splits in filling)]
     distinct = {min(splits, MAX_SPLITS) for splits in counts if splits}
     return [(splits, splits * work_tiles) for splits in sorted(distinct)]
@@ -72,5 +74,6 @@ def _by_length(sketch: Sketch, problem: Problem, count: Count) -> Sequence[Split
     found = {bisect_left(able, blocks + 1, key=work_tiles) for blocks in waves}
     share = whole * mean / (sketch.sms * sketch.occupancy)
     found |= {min(able[-1], round(longest * parts / share)) for parts in (1, 2, 3)}
+    found.add(min(MAX_CLUSTER, able[-1], sketch.clustered // whole))
     fewest = {ceil_div(longest, ceil_div(longest, splits)) for splits in found | {1} if splits}
     return [(splits, work_tiles(splits)) for splits in sorted(fewest)]

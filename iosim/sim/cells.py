@@ -70,6 +70,7 @@ class LaunchTables(NamedTuple):
     outer: int
     heads_per_tile: int
     is_split: bool
+    storing_split: int  # the first that makes the epilogue's moves: see places.stores_results
 
 
 class Layout:
@@ -166,6 +167,7 @@ class Layout:
             AXES.index(launch.outer),
             launch.heads_per_split,
             launch.splits > 1,
+            launch.splits - 1 if launch.joined else 0,
         )
 
     def _axes(self, launch: Launch) -> Records:

@@ -11,7 +11,13 @@ from iosim.core.launch import Launch, WorkTile
 from iosim.core.masks import Mask, ceil_div
 from iosim.sim.arithmetic import ARITHMETIC, Arithmetic
 from iosim.sim.fast_memory import FastMemory
-from iosim.sim.places import elements, iteration_places, work_tile_place
+from iosim.sim.places import (
+    elements,
+    iteration_places,
+    sent_elements,
+    stores_results,
+    work_tile_place,
+)
 
 
 def count(launches: Iterable[Launch], fast: FastMemory) -> None:
@@ -43,7 +49,8 @@ def _shape(launch: Launch, work: WorkTile) -> tuple[object, ...]:
     mask = work.mask
     is_last = work.tile == launch.outer_tiles(mask) - 1
     visits_last = _last_inner_tile(launch, work) in work.iterations
-    return mask.n, mask.n_kv, is_last, work.column_slice, len(work.iterations), visits_last
+    sizes = mask.n, mask.n_kv, work.column_slice, len(work.iterations)
+    return *sizes, is_last, visits_last, work.split if launch.joined else 0
 
 
 def _last_inner_tile(launch: Launch, work: WorkTile) -> int:
@@ -58,7 +65,8 @@ def _book(launch: Launch, work: WorkTile, times: int, fast: FastMemory) -> None:
     ragged = int(last in work.iterations)
     kept = arithmetic.kept_by(launch)
     with fast.holding(elements(place.shapes(launch.prologue + launch.epilogue, kept))):
-        for move in launch.prologue + launch.epilogue:
+        fast.send(times * sent_elements(launch, work, place))
+        for move in launch.prologue + launch.epilogue * stores_results(launch, work):
             fast.transfer(move.kind, move.tensor.name, times)
         for tile, iterations in ((0, len(work.iterations) - ragged), (last, ragged)):
             for inner in iteration_places(launch, place, [tile] if iterations else []):

@@ -19,7 +19,14 @@ from iosim.sim.arithmetic import ARITHMETIC, Operands
 from iosim.sim.changes import UNCHANGED, Changes
 from iosim.sim.fast_memory import FastMemory
 from iosim.sim.inputs import Arrays
-from iosim.sim.places import Place, elements, iteration_places, work_tile_place
+from iosim.sim.places import (
+    Place,
+    elements,
+    iteration_places,
+    sent_elements,
+    stores_results,
+    work_tile_place,
+)
 from iosim.sim.reference import Array
 from iosim.sim.scores import ScoreTile
 
@@ -76,6 +83,7 @@ class _Machine:
         self.problem, self.fast, self.changes = problem, fast, changes
         self.slow = {name: [array[None] for array in arrays] for name, arrays in inputs.items()}
         self.tiles: dict[str, Array] = {}
+        self.sent: list[list[Array]] = []  # by the splits so far of the cluster that is running
         self.parts: Counter[str] = Counter()  # the most that any launch has, of each tensor
         self.page = min(problem.page_size or 0, problem.n_kv)
         self.page_table = page_table
@@ -122,9 +130,26 @@ class _Machine:
                     arithmetic.iteration(self._operands(launch, work, iteration, working))
                     self._move(stores, work, iteration)
                     watch("iteration", launch, iteration, self.tiles)
-            arithmetic.finish(self._operands(launch, work, place, kept))
-            self._move(launch.epilogue, work, place)
+            operands = self._operands(launch, work, place, kept)
+            if launch.joined:
+                self._join(launch, work, place, operands)
+            else:
+                arithmetic.finish(operands)
+            if stores_results(launch, work):
+                self._move(launch.epilogue, work, place)
             watch("epilogue", launch, place, self.tiles)
+
+    def _join(self, launch: Launch, work: WorkTile, place: Place, operands: Operands) -> None:
+        """A split sends its output and its log-sum-exp. When all have come, they are combined."""
+        output = operands.results[0].copy()
+        part = [output, np.zeros_like(output[..., :1])]
+        ARITHMETIC[launch.compute].finish(operands._replace(results=part))
+        self.sent.append(part)
+        self.fast.send(sent_elements(launch, work, place))
+        if stores_results(launch, work):
+            parts = [np.stack(each) for each in zip(*self.sent, strict=True)]
+            ARITHMETIC["combine"].finish(operands._replace(loaded=parts))
+            self.sent = []
 
     @contextmanager
     def _room(

@@ -19,6 +19,7 @@ class FastMemory:
         self.peak_elements = 0
         self.loaded_elements: Counter[str] = Counter()
         self.stored_elements: Counter[str] = Counter()
+        self.sent_elements = 0  # to other fast memories, in a cluster
         self._held: dict[str, int] = {}
 
     @contextmanager
@@ -37,6 +38,9 @@ class FastMemory:
             yield
         finally:
             self._held = before
+
+    def send(self, elements: int) -> None:
+        self.sent_elements += elements
 
     def transfer(self, kind: str, name: str, times: int = 1) -> None:
         """Count a load, store or add of a tile, which must have room here."""

@@ -89,3 +89,17 @@ def iteration_places(launch: Launch, place: Place, tiles: Iterable[int]) -> list
         for head in place.heads
         for rows in queries
     ]
+
+
+def stores_results(launch: Launch, work: WorkTile) -> bool:
+    """The blocks of a cluster each store some rows. Here the last stores for them all."""
+    return not launch.joined or work.split == launch.splits - 1
+
+
+def sent_elements(launch: Launch, work: WorkTile, place: Place) -> int:
+    """Of a joined split's results: those in the rows that other blocks own."""
+    if not launch.joined:
+        return 0
+    rows = range(len(place.heads) * len(place.queries))
+    others = len(rows) - len(rows[work.split :: launch.splits])
+    return others * sum(tensor.width for tensor in launch.joined)

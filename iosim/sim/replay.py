@@ -98,6 +98,7 @@ def _iterate(tables: LaunchTables, slots: Table, slot: int, cache: Cache) -> Non
     takes_turns = tables.outer == KEY
     ends_turn = iteration >= work["length"] - 1
     ends_tile = ends_turn and (not takes_turns or turn == tables.heads_per_tile - 1)
+    stores = ends_tile and work["split"] >= tables.storing_split
     partition = slot % cache.partitions  # neighbours sit in different partitions
     for move in tables.moves:
         phase = move["phase"]
@@ -105,7 +106,7 @@ def _iterate(tables: LaunchTables, slots: Table, slot: int, cache: Cache) -> Non
             inner = tables.iterations[work["start"] + iteration]
             heads = 1 if takes_turns else tables.heads_per_tile
             _transfer(tables, move, work, inner, work["head"] + turn, heads, partition, cache)
-        elif (phase == PROLOGUE and turn == iteration == 0) or (phase == EPILOGUE and ends_tile):
+        elif (phase == PROLOGUE and turn == iteration == 0) or (phase == EPILOGUE and stores):
             heads = tables.heads_per_tile
             _transfer(tables, move, work, WHOLE_AXIS, work["head"], heads, partition, cache)
     slots[slot, ITERATION] = 0 if ends_turn else iteration + 1

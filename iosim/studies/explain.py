@@ -6,6 +6,7 @@ from iosim.bound.explain import explain_bound
 from iosim.bound.formula import sm_capacity_elements
 from iosim.core.problem import Problem
 from iosim.perf import traffic
+from iosim.perf.traffic import moved_bytes
 from iosim.perf.visits import visible_pairs
 from iosim.prediction import totals
 from iosim.prediction.cost import Cost
@@ -28,7 +29,7 @@ def explain(cost: Cost) -> list[str]:
         counts = [*explain_linear.formulas(cost), _sram(cost)]
     else:
         useful = _useful_flops(cost)
-        counts = [*_textbook(cost), _sram(cost), _compulsory(cost), _peak(cost)]
+        counts = [*_textbook(cost), _sram(cost), *_sent(cost), _compulsory(cost), _peak(cost)]
     formulas = [
         useful,
         _executed_flops(cost),
@@ -190,9 +191,20 @@ def _sram(cost: Cost) -> str:
             staged_bytes = counted.sram_bytes - counted.iterations * step_bytes
             terms.append(f"({staged_bytes:,} + {counted.iterations:,} x {step_bytes:,})")
     return (
-        "SRAM bytes = tiles loaded into it + iterations x operand bytes = "
+        "SRAM bytes = tiles brought into it + iterations x operand bytes = "
         f"{' + '.join(terms) or 0} = {cost.sram_bytes:,}"
     )
+
+
+def _sent(cost: Cost) -> list[str]:
+    """A line for each launch that joins its splits in clusters."""
+    lines = []
+    for counted in (launch.traffic for launch in cost.launches):
+        if sent_bytes := moved_bytes(counted.sent):
+            others = counted.launch.splits - 1
+            numbers = f"{others} x {sent_bytes // others:,} = {sent_bytes:,}"
+            lines.append(f"bytes from SM to SM = (splits - 1) x (O + log-sum-exp) = {numbers}")
+    return lines
 
 
 def _peak(cost: Cost) -> str:

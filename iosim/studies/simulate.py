@@ -104,11 +104,17 @@ class Simulation:
     gradients: dict[str, Any] | None = field(default=None, repr=False)  # dQ, dK and dV
     state: Any = field(default=None, repr=False)  # a recurrence's last, of d x d_v
     cache: CacheReplay | None = field(default=None, repr=False)
+    sent_elements: int = field(default=0, repr=False)  # from SM to SM, within clusters
+
+    @property
+    def matches_closed_form(self) -> bool:
+        sent_elements = traffic.sent_elements(self.schedule.launches)
+        return (self.tensors, self.sent_elements) == (self.closed_form, sent_elements)
 
     @property
     def failure(self) -> str | None:
         """Which of the two checks did not hold, if either."""
-        if self.tensors != self.closed_form:
+        if not self.matches_closed_form:
             return "The simulator's counts differ from the closed forms."
         if self.allowed_error is not None and not (self.max_error or 0) <= self.allowed_error:
             return f"The result differs from the float64 reference by {self.max_error:.3g}."
@@ -121,10 +127,11 @@ class Simulation:
             **self.schedule.tiles._asdict(),
             "loaded_elements": self.loaded_elements,
             "stored_elements": self.stored_elements,
+            "sent_elements": self.sent_elements,
             "peak_elements": self.peak_elements,
             "capacity_elements": self.capacity_elements,
             "max_error": self.max_error,
-            "matches_closed_form": self.tensors == self.closed_form,
+            "matches_closed_form": self.matches_closed_form,
             "tensors": self.tensors,
             **(self.cache._asdict() if self.cache else {}),
         }
@@ -224,6 +231,7 @@ def simulate(
         {t.name: TensorCount(loaded[t.name], stored[t.name]) for t in schedule.tensors},
         {name: TensorCount(t.loaded_elements, t.stored_elements) for name, t in moved.items()},
         cache=_replay(schedule) if cache else None,
+        sent_elements=fast.sent_elements,
         **results,
     )
 

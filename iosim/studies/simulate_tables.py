@@ -35,7 +35,7 @@ def _counts(result: Simulation) -> str:
 
 
 def _checks(result: Simulation) -> str:
-    agree = "equal" if result.tensors == result.closed_form else "DIFFER FROM"
+    agree = "equal" if result.matches_closed_form else "DIFFER FROM"
     lines = [
         f"The counts {agree} the closed forms.",
         f"Fast memory held at most {result.peak_elements:,} of its {result.capacity_elements:,} "
@@ -44,6 +44,9 @@ def _checks(result: Simulation) -> str:
         if result.max_error is None
         else f"Largest difference from the float64 reference: {result.max_error:.2g}.",
     ]
+    if result.sent_elements:
+        sent = f"{result.sent_elements:,} elements from SM to SM, which are no loads or stores."
+        lines.insert(0, f"The splits run as clusters. They join their results by sending {sent}")
     return "\n".join(map(paragraph, lines))
 
 

@@ -202,6 +202,39 @@ def test_fp8_sums_over_long_rows_do_not_drift(d):
 
 
 @gpu
+@pytest.mark.parametrize("top", [9, 13, 400])
+def test_in_fp8_a_large_first_score_leaves_the_later_weights(top):
+    """As with an attention sink. At 13, each later key weighs 2^-19 of it, and all together 7%."""
+    if device.card().compute_capability != (9, 0):
+        pytest.skip("fp8 products need a Hopper card")
+    q, k, v = np.zeros((140, 128, 64)), np.zeros((1, 32768, 64)), np.ones((1, 32768, 64))
+    q[..., 0], k[0, 0, 0], v[0, 0] = 8, 1, 0
+    found = run(*(x.astype(ml_dtypes.float8_e4m3fn) for x in (q, k, v)), scale=top / 8)
+    np.testing.assert_allclose(found, 32767 / (32767 + np.exp(top)), rtol=0.03, atol=1e-6)
+
+
+@gpu
+def test_in_fp8_the_largest_scores_stay_finite_and_nan_shows():
+    if device.card().compute_capability != (9, 0):
+        pytest.skip("fp8 products need a Hopper card")
+    fp8 = ml_dtypes.float8_e4m3fn
+    q, k = (np.clip(normal(1, 300, 128, seed=s, spread=400), -448, 448).astype(fp8) for s in (0, 1))
+    q[0, 7, 3] = np.nan
+    found = run(q, k, np.ones_like(k))[0]
+    np.testing.assert_allclose(np.delete(found, 7, axis=0), 1, atol=0.01)
+    assert np.isnan(found[7]).all()
+
+
+@gpu
+@pytest.mark.parametrize("n_kv", [1000, 100_000])
+def test_a_nan_shows_though_the_keys_are_split(n_kv):
+    q, k = normal(2, 1, 64), normal(2, n_kv, 64, seed=1)
+    q[1, 0, 3] = np.nan
+    found = run(q, k, k)
+    assert np.isfinite(found[0]).all() and np.isnan(found[1]).all()
+
+
+@gpu
 def test_fp8_cache_from_pytorch():
     torch = pytest.importorskip("torch")
     torch.manual_seed(0)

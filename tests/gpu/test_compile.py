@@ -87,7 +87,7 @@ def test_portable_kernels_compile_for_other_cards(card):
 def test_mask_functions_and_changes_to_the_scores_compile(name):
     changes = {"softcap": 30, "alibi": True, "sinks": True, "d_v": 64, "page_size": 1}
     problem = Problem(256, 128, mask=lambda b, h, q, kv: (q + kv) % 3 > 0, **changes)
-    assert len(logs(builds("h100", name, problem, splits=2))) == 2
+    assert len(logs(builds("h100", name, problem, splits=9))) == 2
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from iosim.algorithms import ALGORITHMS, build
-from iosim.core.launch import Tiles
+from iosim.core.launch import BETWEEN_BLOCKS, Tiles
 from iosim.core.masks import BlockMask
 from iosim.core.problem import Problem
 from iosim.errors import InputError
@@ -17,7 +17,7 @@ from iosim.gpu.launch import Launcher
 from iosim.gpu.tally import tally
 from iosim.gpu.verify import HostView
 from iosim.gpu.workspace import random_workspaces
-from iosim.perf.traffic import tensor_traffic
+from iosim.perf.traffic import sent_elements, tensor_traffic
 from iosim.prediction.planner import plan
 from iosim.sim import reference
 
@@ -105,10 +105,10 @@ def assert_right(schedule):
 
 def assert_tally_matches(schedule):
     counted = tensor_traffic(schedule.launches)
-    assert tally(schedule) == {
-        name: (traffic.loaded_elements, traffic.stored_elements)
-        for name, traffic in counted.items()
-    }
+    expected = {name: (t.loaded_elements, t.stored_elements) for name, t in counted.items()}
+    if sent := sent_elements(schedule.launches):
+        expected[BETWEEN_BLOCKS] = 0, sent
+    assert tally(schedule) == expected
 
 
 @pytest.mark.parametrize("d", [64, 128, 256])
@@ -166,6 +166,31 @@ def test_split_keys(name):
     for splits, shape in ((3, {"n": 150, "n_kv": 1100}), (11, {"causal": True, **VARIED})):
         problem = Problem(d=128, heads=4, kv_heads=2, pass_="both", **shape)
         schedule = scheduled(name, problem, fixed_tiles(name, problem), splits)
+        assert_right(schedule)
+        assert_tally_matches(schedule)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "tiles"),
+    [
+        ("flash3", {"n": 150, "d": 128, "heads": 2, "pass_": "both"}, (64, 64)),
+        ("flash3", {"n": 21, "d": 72, "heads": 7, "kv_heads": 1, "causal": True}, (64, 80)),
+        ("flash3", {"n": 70, "d": 64, "heads": 2, "dtype": "fp8", "sinks": True}, (64, 128)),
+        ("flash2", {"n": 150, "d": 100, "heads": 2, "causal": True}, (32, 32)),
+        ("flash2", {"n": 40, "d": 64, "d_v": 256}, (64, 16)),
+        ("decode", {"n": 1, "d": 128, "heads": 6, "kv_heads": 2, "page_size": 16}, (1, 64)),
+        ("decode", {"lengths": (1, 2), "kv_lengths": (13440, 13401), "d": 64}, (2, 16)),
+        ("decode", {"n": 5, "d": 200, "heads": 16, "kv_heads": 1, "window": 90}, (3, 32)),
+    ],
+)
+def test_clusters_of_every_size_join_their_splits(name, shape, tiles):
+    """Some blocks have no keys, and some own no row."""
+    problem = Problem(**shape) if "lengths" in shape else Problem(n_kv=431, **shape)
+    for splits in range(2, 9):
+        schedule = scheduled(name, problem, tiles, splits)
+        if "clusters" not in schedule.gpu.architecture.features:
+            pytest.skip("the card has no clusters")
+        assert any(launch.joined for launch in schedule.launches)
         assert_right(schedule)
         assert_tally_matches(schedule)
 

@@ -37,6 +37,8 @@ CASES = [
     ("naive", RAGGED | NARROW | {"linear": "mamba2"}, CHUNKS),
     ("tiled", {"lengths": (3, 1), "linear": "mamba2"} | NARROW, STEPS),
     ("tiled", {"n": 1, "linear": "plain", "d": 256}, STEPS),
+    ("tiled", {"n": 1, "batch": 3}, (16, 1, 1)),
+    ("tiled", {"lengths": (3, 1)} | NARROW, (16, 1, 1)),
     ("tiled", RAGGED, (64, 64, 2), "a100-80gb"),
     ("naive", VARIED | NARROW, CHUNKS, "rtx4090"),
 ]

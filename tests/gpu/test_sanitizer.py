@@ -22,6 +22,8 @@ CASES = [
     ("latent", {"page_size": 16, **LATENT}, 3),
     ("decode", {"page_size": 5, **LATENT}, 9),
     ("flash2", {"d": 192, "d_v": 128, "page_size": 16, **VARIED}, 1),
+    ("flash3", {"d": 128, "pass_": "both", "softcap": 30, **RAGGED}, 1),
+    ("flash3", {"n": 3, "n_kv": 1331, "d": 64}, 9),
     ("flash3", {"n": 130, "d": 256, "heads": 70}, 1),
     ("flash3", {"d": 128, "dtype": "fp8", **RAGGED}, 1),
     ("decode", {"n": 1, "n_kv": 1031, "d": 128, "heads": 8, "kv_heads": 2}, 3),
@@ -38,6 +40,7 @@ def run_cases():
     import cupy
 
     from iosim.algorithms import ALGORITHMS, build
+    from iosim.core.launch import Tiles
     from iosim.core.problem import Problem
     from iosim.gpu.cards import choose_gpu
     from iosim.gpu.measure import precompile, prepare
@@ -48,6 +51,10 @@ def run_cases():
         problem = Problem(**shape)
         for tiles in ALGORITHMS[name].method(problem.pass_).candidates(problem, gpu)[:1]:
             schedules.append(build(name, problem, gpu, tiles._replace(splits=splits)))
+    for name in ("flash2", "flash3"):  # whose splits are joined in clusters
+        problem, tiles = Problem(d=128, **RAGGED), Tiles(64, 64, 5)
+        if not ALGORITHMS[name].forward.why_unlaunchable(problem, gpu, tiles):
+            schedules.append(build(name, problem, gpu, tiles))
     precompile(schedules)
     for schedule in schedules:
         call = prepare(schedule)

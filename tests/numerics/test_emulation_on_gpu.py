@@ -13,6 +13,18 @@ from iosim.sim import reference
 QUERIES, CHECKED = 132 * 128, 16  # enough queries that no kernel splits its keys
 
 
+def with_bytes_for_weights(emulation):
+    """Our fp8 kernel takes no exponential: see kernels/flash3_fp8.cuh."""
+    values = np.hstack([emulation.v, np.ones((len(emulation.v), 1))])
+    total, largest = 0, emulation.scores.max(axis=1, keepdims=True)
+    for tile in emulation.tiles:
+        top = (scores := emulation.scores[:, tile]).max(axis=1, keepdims=True)
+        bits = np.rint(126 + 8 * np.log2(np.e) * (scores - top)).clip(0).astype(np.uint8)
+        weights = bits.view(NUMPY_TYPES["fp8"]).astype(np.float64)
+        total += emulation.unit.multiply_add(weights, values[tile]) * np.exp(top - largest)
+    return emulation.stored.round(total[:, :-1] / total[:, -1:])
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("n", "value_mean"), [(1024, 0.0), (16384, 0.0), (16384, 1.0)])
 @pytest.mark.parametrize(
@@ -35,7 +47,10 @@ def test_a_kernel_has_the_emulated_error(dtype, softmax, n, value_mean):
     out = iosim.attention(*on_gpu, algorithm="naive" if softmax == "naive" else "tiled")
     found = out.get()[:CHECKED].astype(np.float64)
     stored = (Quantised(x, 1.0) for x in (q[:CHECKED], k, v))
-    emulated = getattr(Emulation(*stored, MULTIPLIERS[dtype, 32]), softmax)()
+    emulation = Emulation(*stored, MULTIPLIERS[dtype, 32])
+    emulated = (
+        with_bytes_for_weights(emulation) if dtype == "fp8" else getattr(emulation, softmax)()
+    )
     exact = reference.attention([q[:CHECKED]], [k], [v], Mask(CHECKED, n))[0][0]
     errors = [np.linalg.norm(x - exact) / np.linalg.norm(exact) for x in (found, emulated)]
     print(

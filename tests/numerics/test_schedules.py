@@ -71,7 +71,8 @@ def test_linformers_projection_computes_the_product():
 @pytest.mark.parametrize(("name", "size"), [("linformer", "rank"), ("performer", "features")])
 def test_low_rank_methods_do_four_products_of_n_by_k_by_d(name, size):
     steps = costs(name, Problem(8192, 128, batch=2, heads=4), **{size: 256})
-    assert sum(step.executed_flops for step in steps) == 4 * 2 * 8192 * 256 * 128 * 8
+    assert sum(step.useful_flops for step in steps) == 4 * 2 * 8192 * 256 * 128 * 8
+    assert all(step.executed_flops < 1.01 * step.useful_flops for step in steps)  # a ragged tile
 
 
 def test_the_strided_schedule_covers_exactly_the_patterns_pairs():

@@ -129,8 +129,8 @@ def test_compulsory_bytes(shape, bytes_per_column):
 def test_peak_memory():
     assert totals.peak_memory_bytes(schedule("flash2")) == 2 * 4 * N * D
     assert totals.peak_memory_bytes(schedule("naive")) == 2 * (4 * N * D + 2 * N * N)
-    split = 2 * 4 * N * D + 3 * 4 * N * (D + 1)
-    assert totals.peak_memory_bytes(schedule("flash2", (128, 64, 3))) == split
+    split = 2 * 4 * N * D + 5 * N * (2 * D + 4)
+    assert totals.peak_memory_bytes(schedule("flash2", (128, 64, 5))) == split
     # S is freed before dP and dS exist, and P is kept.
     both = 2 * (8 * N * D + 3 * N * N) + 4 * N
     assert totals.peak_memory_bytes(schedule("naive", pass_="both")) == both

@@ -206,7 +206,7 @@ def test_a_varlen_batch_is_split_by_each_sequences_keys():
     cost = iosim.predict(problem, "h100", "decode", tiles=(1, 64, 10))
     loops = [len(work.iterations) for work in run.schedule.launches[0].work_tiles()]
     assert loops == [10] * 2 * 10 + [7] * 2 * 3 + [2] * 2
-    assert tensor(cost, "O_part").l2_read_bytes == (10 + 3 + 1) * 8 * 64 * 4
+    assert tensor(cost, "O_part").l2_read_bytes == (10 + 3 + 1) * 8 * 64 * 2
     assert run.failure is None and run.max_error < 1e-12
     assert run.cache.l2_read_bytes == cost.l2_read_bytes
 
@@ -224,7 +224,7 @@ def test_a_mixed_batchs_partial_results_have_no_rows_for_its_prefill():
     cost = iosim.predict(problem, "h100", "flash3:decode=1")
     long, short = (part.tiles.splits for part in cost.schedule.passes)
     assert long == 1 < short
-    assert cost.peak_memory_bytes == cost.compulsory_bytes + short * 2 * 8 * (128 + 1) * 4
+    assert cost.peak_memory_bytes == cost.compulsory_bytes + short * 2 * 8 * (2 * 128 + 4)
 
 
 @pytest.mark.parametrize("gpu", ["h100", "a100-80gb"])

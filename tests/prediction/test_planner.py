@@ -15,6 +15,7 @@ from iosim.core.problem import Problem
 from iosim.errors import InputError
 from iosim.gpu.sources import why_no_kernel, with_a_kernel
 from iosim.hardware.datasheet import all_gpus, load_gpu
+from iosim.perf.roofline import largest
 from iosim.prediction.cost import cost
 from iosim.prediction.planner import plan
 from iosim.prediction.time_formulas import explain_time
@@ -212,7 +213,9 @@ def test_what_limits_a_call(name, shape, limits):
     c = cost(plan(Problem(**{"d": 128, **shape}), H100, name))
     assert c.limited_by in limits
     assert all(
-        launch.time.limited_by != "softmax" for launch in c.launches if "softmax" in launch.name
+        largest(launch.time.terms_us) != "softmax"
+        for launch in c.launches
+        if "softmax" in launch.name
     )
 
 
@@ -280,3 +283,25 @@ def test_a_main_loop_starts_early_only_if_its_blocks_cannot_share_an_sm(tile_k, 
     first, main, last = plan(problem, H100, "flash2", Tiles(32, tile_k)).launches
     assert main.block.per_sm(H100) == occupancy
     assert (first.dependent, main.dependent, last.dependent) == (False, occupancy == 1, True)
+
+
+@pytest.mark.parametrize(
+    ("tiles", "splits", "joined"),
+    [(66, 2, True), (67, 2, False), (24, 4, True), (32, 4, False), (12, 8, True), (1, 9, False)],
+)
+def test_splits_are_joined_only_in_clusters_that_an_h100_holds_at_once(tiles, splits, joined):
+    """The driver finds room for 66 pairs, 30 clusters of four and 15 of eight."""
+    schedule = plan(Problem(64 * tiles, 128), H100, "flash3", Tiles(64, 128, splits))
+    assert (bool(schedule.launches[0].joined), len(schedule.launches)) == (joined, 2 - joined)
+
+
+@pytest.mark.parametrize("n", [256, 512, 1024, 4096])
+def test_on_hopper_tiled_attention_needs_less_memory_than_naive(n):
+    tiled, naive = (cost(plan(Problem(n, 128), H100, k)) for k in ("tiled", "naive"))
+    assert tiled.peak_memory_bytes <= naive.peak_memory_bytes
+
+
+def test_a_decode_step_under_a_narrow_window_is_not_split():
+    """Its 118 keys are one tile, though a window of that width can touch two."""
+    problem = Problem(1, 128, n_kv=1270, batch=2, heads=3, window=118)
+    assert plan(problem, H100).tiles.splits == 1

@@ -12,7 +12,7 @@ from iosim.core.masks import BlockMask, ceil_div
 from iosim.core.problem import Problem
 from iosim.errors import InputError
 from iosim.hardware.datasheet import load_gpu
-from iosim.perf.traffic import launch_traffic, tensor_traffic
+from iosim.perf.traffic import launch_traffic, sent_elements, tensor_traffic
 from iosim.sim import inputs
 from iosim.sim.counter import count
 from iosim.sim.executor import execute
@@ -47,7 +47,7 @@ def draw(rng, mask, pass_, longest=24):
         "causal": band == "causal",
         "window": rng.randint(1, longest) * (band == "window") or None,
     }
-    tiles = Tiles(rng.randint(2, 13), rng.randint(2, 13), rng.choice((1, 1, 2, 5, 6)))
+    tiles = Tiles(rng.randint(2, 13), rng.randint(2, 13), rng.choice((1, 1, 2, 5, 6, 9)))
     d = rng.choice((1, 5, 16, 70, 130))
     return Problem(d=d, **shape, **forms(rng, d)), tiles
 
@@ -106,6 +106,7 @@ def test_a_run_equals_the_closed_forms_and_the_reference(algorithm, pass_, mask)
         assert counted(fast) == closed_form(schedule.launches, schedule.problem), (problem, tiles)
         count(schedule.launches, quick := FastMemory(None))
         assert (counted(quick), quick.peak_elements) == (counted(fast), fast.peak_elements)
+        assert fast.sent_elements == quick.sent_elements == sent_elements(schedule.launches)
 
 
 @pytest.mark.parametrize("mask", MASKS)
@@ -149,6 +150,19 @@ def test_profiles_are_counted_too(profile, d):
     assert (result.failure, result.max_error) == (None, None)
     loaded_bytes = sum(launch_traffic(s).loaded_bytes for s in result.schedule.launches)
     assert result.cache.l2_read_bytes == loaded_bytes
+
+
+@pytest.mark.parametrize("algorithm", ["flash2", "flash3", "decode"])
+def test_a_cluster_joins_its_splits_with_no_partial_results_in_memory(algorithm):
+    """Each of 2 x 50 rows gets three parts, of 16 outputs and a log-sum-exp, from other SMs."""
+    problem, tiles = Problem(50, 16, heads=2), (8, 4, 4)
+    joined, apart = (
+        simulate(problem, card, algorithm, tiles=tiles) for card in ("h100", "a100-80gb")
+    )
+    assert joined.failure is None and apart.failure is None
+    assert (joined.sent_elements, apart.sent_elements) == (2 * 50 * 3 * 17, 0)
+    assert list(joined.tensors) == ["Q", "K", "V", "O"] and joined.stored_elements == 2 * 50 * 16
+    assert apart.stored_elements == joined.stored_elements + 2 * 50 * 4 * 17
 
 
 def test_rows_too_long_to_hold_take_two_softmax_passes(monkeypatch):

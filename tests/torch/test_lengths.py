@@ -10,7 +10,7 @@ import iosim
 from iosim.algorithms import kernel_pass
 from iosim.core.masks import Mask
 from iosim.gpu import arrays, borrowed, sources
-from iosim.gpu.arguments import Inputs
+from iosim.gpu.arguments import Arguments, Inputs
 from iosim.gpu.launch import Launcher
 
 
@@ -66,5 +66,6 @@ def test_a_plan_launches_at_other_lengths_as_one_made_for_them(stand_in, card):
         for (kernel, blocks, _), (other, _, _) in zip(*calls, strict=True):
             tasks = other.launch.work_tile_count()
             assert blocks == (min(gpu.sms, tasks) if other.launch.blocks == "persistent" else tasks)
-            assert kernel.arguments.counts(band)[1] == tasks
-            assert kernel.arguments.pack(inputs, 0, []) == other.arguments.pack(inputs, 0, [])
+            own, right = Arguments(kernel.launch, planned.problem), Arguments(other.launch, problem)
+            assert own.counts(band)[1] == tasks
+            assert own.pack(inputs, 0, []) == right.pack(inputs, 0, [])

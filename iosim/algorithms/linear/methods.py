@@ -14,9 +14,10 @@ from iosim.hardware.datasheet import Gpu, load_gpu
 
 Stages = Callable[[Problem, Gpu, Tiles], tuple[Launch, ...]]
 
-CHUNKED, STEPPED = Tiles(64, 64), Tiles(32, 1)  # what the CUDA sources are written for
+CHUNKED, STEPPED = Tiles(64, 64), (Tiles(32, 1), Tiles(16, 1))  # what the CUDA sources are for
 _COLUMNS, _CHUNKS = (64, 32, 16, 128), (64, 32, 16, 128, 256)
 _MOST_STEPS = 4  # with more tokens, one chunk is quicker
+_STEPPING_BLOCKS = 5  # on an SM
 _MOST_SEGMENTS = 64
 
 
@@ -41,7 +42,10 @@ def _shortlist(problem: Problem, gpu: Gpu) -> Sequence[Tiles]:
     """Segments take further passes over the tokens, so they pay only if the card is mostly idle.
     Each also makes the carry longer, hence the square root."""
     if problem.n <= _MOST_STEPS:
-        return (STEPPED,)
+        # Narrow blocks end sooner, which pays while the card holds all of them at once.
+        wide, narrow = STEPPED
+        blocks = problem.batch * problem.heads * ceil_div(problem.d_v, wide.tile_q)
+        return (narrow if blocks <= _STEPPING_BLOCKS * gpu.sms else wide,)
     blocks = problem.batch * problem.heads * ceil_div(problem.d_v, CHUNKED.tile_q)
     if problem.lengths:  # short sequences soon leave the card to the long ones
         blocks = ceil_div(blocks * sum(problem.lengths), problem.batch * problem.n)
@@ -59,8 +63,8 @@ def _why_unbuilt(problem: Problem, tiles: Tiles, pass_: str = "forward") -> str 
         "a recurrence in fp32": problem.dtype == "fp32",
         f"a state of over {widest} rows (`d`)": problem.d > widest,
         "a `d` or `d_v` that is no multiple of 8": problem.d % 8 or problem.d_v % 8,
-        "other tiles than 64 columns in chunks of 64, or 32 token by token": (
-            tiles[:2] not in (CHUNKED[:2], STEPPED[:2])
+        "other tiles than 64 columns in chunks of 64, or 16 or 32 token by token": (
+            tiles._replace(splits=1) not in (CHUNKED, *STEPPED)
         ),
     }
     return next((what for what, holds in lacking.items() if holds), None)

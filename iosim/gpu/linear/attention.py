@@ -13,7 +13,7 @@ from iosim.core.problem import Problem
 from iosim.errors import ConflictError, InputError, UnsupportedError
 from iosim.gpu import device, dlpack
 from iosim.gpu.arrays import NUMPY_TYPES, DeviceArray
-from iosim.gpu.attention import aligned, check_agreement, planned_card, with_five_axes
+from iosim.gpu.attention import aligned, check_agreement, check_tokens, planned_card, with_five_axes
 from iosim.gpu.linear.launch import FIRST_STATE, Launcher, allocate
 from iosim.prediction.planner import plan
 
@@ -98,11 +98,7 @@ def _check_agreement(
         )
     if len(set(dtypes)) > 1:
         raise ConflictError(f"q, k and v hold {', '.join(dtypes)}. Give them one format.")
-    if lengths and sum(lengths) != q[0]:
-        raise ConflictError(
-            f"q has {q[0]} tokens, but `lengths` add up to {sum(lengths)}. "
-            "Give each sequence's length, not running totals."
-        )
+    check_tokens("q", lengths, q[0])
 
 
 def _in_fp32(name: str, given: Any, shape: tuple[int, ...]) -> DeviceArray:

@@ -1,4 +1,4 @@
-"""Lays out a recurrence's arrays, packs the two arguments of kernels/linear.cuh, and launches.
+"""Lays out a recurrence's arrays, and packs the two arguments of kernels/linear.cuh.
 
 As everywhere in this folder, an array has the axes (part, sequence, head, row, column) and holds
 its numbers' bits. Tokens are rows, and the caller's states are d x d_v.
@@ -7,9 +7,8 @@ its numbers' bits. Tokens are rows, and the caller's states are d x d_v.
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 
@@ -17,14 +16,12 @@ from iosim.algorithms.schedule import Schedule
 from iosim.core.launch import Launch, Tensor
 from iosim.core.masks import ceil_div
 from iosim.core.problem import Problem
-from iosim.errors import UnsupportedError
-from iosim.gpu import compiler, sources
-from iosim.gpu.arguments import view_of
+from iosim.gpu.arguments import TENSOR, address_of, view_of
 from iosim.gpu.arrays import BITS, Arrays, DeviceArray
-from iosim.gpu.launch import builds
+from iosim.gpu.launch import Call, kernels_of, pointers
 
 FIRST_STATE = "first state"  # an array to read in place of "state", which is then only written
-_RECURRENCE, _ARRAY = struct.Struct("11Q2if4x"), struct.Struct("Q4qQ")
+_RECURRENCE = struct.Struct("11Q2if4x")
 _MEMBERS = (  # of Arrays, in order
     *("Q", "K", "V", "U", "O", "g", "beta", "T", FIRST_STATE, "state", "chunk states"),
     *("segment sums", "segment starts", "segment decays", "transitions"),
@@ -61,28 +58,20 @@ def _listed(launch: Launch, lengths: tuple[int, ...], chunk: int) -> DeviceArray
     return cupy.asarray(np.array(rows, np.int32))
 
 
-def _by_value(packed: bytes) -> Any:
-    """CuPy passes a NumPy array of one element as that element."""
-    return np.frombuffer(packed, f"V{len(packed)}").copy()
+class _Sizes:
+    """A launch's blocks, and its first argument."""
 
-
-class _Kernel:
-    def __init__(self, launch: Launch, schedule: Schedule, build: tuple[str, sources.Defines]):
-        problem, self._block = schedule.problem, launch.block
-        self._function = compiler.load(*build)
-        self._function.max_dynamic_shared_size_bytes = launch.block.shared_bytes
-        self._blocks, self._sizes = launch.work_tile_count(), (problem.n, schedule.tiles.splits)
+    def __init__(self, launch: Launch, schedule: Schedule) -> None:
+        problem = schedule.problem
+        self.blocks, self._sizes = launch.work_tile_count(), (problem.n, schedule.tiles.splits)
         self._listed, tiles = None, launch.outer_tiles(launch.domain.sequences[0][0])
         if problem.lengths:
             self._listed = _listed(launch, problem.lengths, schedule.tiles.tile_k)
             tiles = len(self._listed)
         self._divisors = _with_inverses(launch, problem, tiles)
 
-    def bind(self, arrays: Any, scale: float) -> Callable[[], None]:
-        listed = 0 if self._listed is None else self._listed.data.ptr
-        shape = _by_value(_RECURRENCE.pack(listed, *self._divisors, *self._sizes, scale))
-        sizes, shared_bytes = ((self._blocks,), (self._block.threads,)), self._block.shared_bytes
-        return lambda: self._function(*sizes, (shape, arrays), shared_mem=shared_bytes)
+    def pack(self, scale: float) -> bytes:
+        return _RECURRENCE.pack(address_of(self._listed), *self._divisors, *self._sizes, scale)
 
 
 def _with_inverses(launch: Launch, problem: Problem, tiles: int) -> list[int]:
@@ -91,34 +80,27 @@ def _with_inverses(launch: Launch, problem: Problem, tiles: int) -> list[int]:
 
 
 class Launcher:
-    """A schedule's compiled kernels. `overrides` set macros, as for a tallying build."""
+    """A schedule's compiled kernels, and how their arguments are packed."""
 
     def __init__(self, schedule: Schedule, overrides: Mapping[str, int] | None = None) -> None:
-        if reason := sources.why_no_kernel(schedule):
-            raise UnsupportedError(reason)
-        self.schedule, wanted = schedule, builds(schedule, overrides)
-        compiler.precompile(wanted)
-        each = zip(schedule.launches, wanted, strict=True)
-        self._kernels = [_Kernel(launch, schedule, build) for launch, build in each]
+        self.schedule = schedule
+        self._kernels = [(k, _Sizes(k.launch, schedule)) for k in kernels_of(schedule, overrides)]
 
     def bind(
         self, arrays: Arrays, *, scale: float | None = None, tallies: Arrays | None = None
-    ) -> Callable[[], None]:
-        """A call on CuPy's current stream. It keeps the arrays alive."""
+    ) -> Call:
+        """A call on CuPy's arrays, which it keeps alive."""
         arrays = {FIRST_STATE: arrays["state"], **arrays}
         counters = {FIRST_STATE: tallies["state"], **tallies} if tallies else {}
-        members = (
-            _ARRAY.pack(*view_of(arrays[name]), counters[name].data.ptr if counters else 0)
+        members = b"".join(
+            TENSOR.pack(*view_of(arrays[name]), address_of(counters.get(name)))
             if name in arrays
-            else bytes(_ARRAY.size)
+            else bytes(TENSOR.size)
             for name in _MEMBERS
         )
-        packed = _by_value(b"".join(members))
         scale = self.schedule.problem.d**-0.5 if scale is None else scale
-        launches = [kernel.bind(packed, scale) for kernel in self._kernels]
-
-        def call(kept: object = (arrays, counters)) -> None:
-            for launch in launches:
-                launch()
-
-        return call
+        launches = [
+            (kernel, sizes.blocks, pointers((sizes.pack(scale), members)))
+            for kernel, sizes in self._kernels
+        ]
+        return Call(launches, (self, arrays, counters))
