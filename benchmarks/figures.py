@@ -19,6 +19,7 @@ from benchmarks.accuracy.other_cards import never_fitted, table_lines
 from benchmarks.accuracy.times import error_cell, regrets
 from benchmarks.files import (
     ABLATIONS,
+    DATA,
     FORMS_TEST,
     LIBRARY_TESTS,
     OWN_TESTS,
@@ -26,6 +27,7 @@ from benchmarks.files import (
     TUNE_TESTS,
     timed_rows,
 )
+from benchmarks.races import linear_race, race
 from benchmarks.shapes.kernel_shapes import on_grid
 from iosim.core.problem import Problem
 from iosim.fitting.validate import ScoredRow, validate
@@ -97,6 +99,12 @@ def figures() -> Iterator[Figure]:
     yield accuracy, _under("| The default plan |"), planner()
     yield "docs/forms.md", _under("| Work | Rows | Time | In range |"), forms()
     yield kernels, _under("| Work | Kernel | Time (µs) |"), ladder()
+    for page, raced, name in (
+        (kernels, race, "race_h100.csv"),
+        ("docs/linear-and-top-k.md", linear_race, "linear_race_h100.csv"),
+    ):
+        table = raced.table(race.read(DATA / "races" / name))
+        yield page, _under("| Work | Shapes |"), table.split("\n", 2)[2]
     for row in csv.DictReader(read_text(ABLATIONS / "h100.csv").splitlines()):
         ratio = float(row["without_us"]) / float(row["with_us"])
         yield kernels, rf"(?i)^\| {row['idea']} \| ([\d.]+) \|", f"{ratio:.2f}"

@@ -3,10 +3,11 @@ turn while the others wait. A kernel that crashes or hangs takes only its own pr
 
 from __future__ import annotations
 
+import math
 import multiprocessing
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from typing import Any
@@ -21,6 +22,9 @@ KEPT_BYTES = 2**31  # of GPU memory, that a process may keep for its next row
 
 class Card:
     """All that a recording asks of the GPU and its compiler."""
+
+    def __init__(self, samples: int = timing.SAMPLES) -> None:
+        self.samples = samples
 
     def name(self) -> str:
         if reason := device.why_unusable():
@@ -46,7 +50,7 @@ class Card:
         calls, workspaces = measure.checked_calls(schedule)
         with timing.replaying(calls) as replay:
             self.wait()
-            yield lambda: timing.sample(replay, len(calls))
+            yield lambda: timing.sample(replay, len(calls), self.samples)
         calls.clear()
         workspaces.clear()
         if (pool := cupy.get_default_memory_pool()).total_bytes() > KEPT_BYTES:
@@ -87,6 +91,27 @@ class Lane:
     def stop(self) -> None:
         self._process.kill()
         self._process.join(10)
+
+
+def in_turn(
+    messages: Mapping[Lane, object], patience_s: float, end: float = math.inf
+) -> Iterator[tuple[Lane, Any]]:
+    """Each lane's timing, or its LaneError. Nothing else uses the card while one is timed."""
+    for lane, message in messages.items():
+        lane.send(message)
+    checked, deadline = [], min(end, time.monotonic() + patience_s)
+    for lane in messages:
+        try:
+            lane.answer(deadline)
+            checked.append(lane)
+        except LaneError as error:
+            yield lane, error
+    for lane in checked:
+        try:
+            lane.send("time it")
+            yield lane, lane.answer(min(end, time.monotonic() + patience_s))
+        except LaneError as error:
+            yield lane, error
 
 
 def _serve(pipe: Connection, card: Card, schedule: Callable[[Any], Schedule]) -> None:

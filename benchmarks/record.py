@@ -31,14 +31,14 @@ from typing import Any, NamedTuple
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks import files
-from benchmarks.lanes import KEPT_BYTES, SPAWN, Card, Lane, LaneError, yield_the_cores
+from benchmarks.lanes import KEPT_BYTES, SPAWN, Card, Lane, LaneError, in_turn, yield_the_cores
 from iosim.algorithms.schedule import Schedule
 from iosim.core.measurements import ShapeRow, problem_cells
 from iosim.errors import InputError
 from iosim.formats.csvfile import write_table
 from iosim.gpu import compiler, launch
 from iosim.gpu.sources import kernel_hash, why_no_kernel, with_a_kernel
-from iosim.gpu.timing import Timing
+from iosim.gpu.timing import SAMPLES, Timing
 from iosim.gpu.workspace import forward_for
 from iosim.prediction.planner import plan
 from iosim.prediction.totals import peak_memory_bytes
@@ -138,22 +138,10 @@ def next_round(
 def run_round(
     pairs: list[tuple[Lane, Job]], end: float
 ) -> Iterator[tuple[Lane, Job, Timing | str]]:
-    """Each job's time, or why it has none. Nothing else uses the card while one is timed."""
-    for lane, job in pairs:
-        lane.send(job.place)
-    checked, deadline = [], min(end, time.monotonic() + PATIENCE_S)
-    for lane, job in pairs:
-        try:
-            lane.answer(deadline)
-            checked.append((lane, job))
-        except LaneError as error:
-            yield lane, job, str(error)
-    for lane, job in checked:
-        try:
-            lane.send("time it")
-            yield lane, job, lane.answer(min(end, time.monotonic() + PATIENCE_S))
-        except LaneError as error:
-            yield lane, job, str(error)
+    """Each job's time, or why it has none."""
+    jobs = dict(pairs)
+    for lane, outcome in in_turn({lane: job.place for lane, job in pairs}, PATIENCE_S, end):
+        yield lane, jobs[lane], str(outcome) if isinstance(outcome, LaneError) else outcome
 
 
 def outcomes(
@@ -244,12 +232,13 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True, help="the folder for the new times")
     parser.add_argument("--seconds", type=float, default=3600, help="when to stop")
     parser.add_argument("--lanes", type=int, default=10, help="processes that use the card")
+    parser.add_argument("--samples", type=int, default=SAMPLES, help="for each time")
     options = parser.parse_args()
     # The processes share their kernels through a cache that is sure to be writable, and must not
     # each start a thread on every core for the float64 reference.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         os.environ.update(XDG_CACHE_HOME=folder, OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
-        record(options.out, options.seconds, Card(), options.lanes)
+        record(options.out, options.seconds, Card(options.samples), options.lanes)
 
 
 if __name__ == "__main__":

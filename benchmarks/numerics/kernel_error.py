@@ -10,7 +10,7 @@ Recorded on an H100. The kernels' columns compare with float64 on the same round
     inputs  rounding them alone  eager PyTorch    naive   flash1   flash2   flash3
     fp16                3.8e-04        7.4e-04  5.8e-04  3.0e-04  2.8e-04  3.0e-04
     bf16                3.0e-03        5.9e-03  4.7e-03  2.4e-03  2.3e-03  2.4e-03
-    fp8                 4.8e-02                                            2.6e-02
+    fp8                 4.8e-02
 """
 
 from __future__ import annotations

@@ -8,7 +8,6 @@ Processes prepare their shapes side by side, and when all have, take turns on th
 """
 
 import argparse
-import csv
 import multiprocessing
 import sys
 import traceback
@@ -17,10 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.files import DATA, FLEX, MASKS
-from benchmarks.races.race import ratio_table
+from benchmarks.races.race import ratio_table, read, write
 from benchmarks.shapes import flex_masks
 from iosim.core.measurements import ShapeRow, problem_cells, read_rows, tiles_cell
-from iosim.formats.csvfile import write_table
 
 FLEX_SHAPES, PROCESSES = 18, 14  # the last of the file, which were given as the target
 Row = dict[str, Any]
@@ -46,20 +44,13 @@ def prepare(row: ShapeRow) -> Callable[[], Row]:
     (calls, workspaces), problem = checked_calls(schedule), schedule.problem
     if mask:
         peer = form_peers.flex(problem, getattr(flex_masks, mask))
-        ours = form_peers.as_tensor(workspaces[0], "O").float()
     else:
         peer = form_peers.flashinfer(problem, workspaces[0])
-        ours = form_peers.by_token(workspaces[0], "O", problem).float()
-    theirs, graph = list(map(peer, workspaces)), torch.cuda.CUDAGraph()
-    if not (theirs[0]() - ours).norm() < 0.02 * ours.norm():
-        raise RuntimeError(f"The peer gives another output for line {row.line}.")
-    with torch.cuda.graph(graph):
-        for call in theirs:
-            call()
+    theirs = form_peers.captured(peer, problem, workspaces)
 
     def race() -> Row:
         with cupy.cuda.Stream.null:
-            peer_us = timing.sample(graph.replay, len(theirs)).time_us
+            peer_us = timing.sample(*theirs).time_us
         return {
             "gpu": torch.cuda.get_device_name(),
             "impl": "tiled",
@@ -100,15 +91,14 @@ def main() -> None:
     parser.add_argument("--recorded", type=Path, help="print the table of such a file instead")
     options = parser.parse_args()
     if options.recorded:
-        rows = list(csv.DictReader(options.recorded.read_text().splitlines()))
+        rows = read(options.recorded)
     else:
         with multiprocessing.Manager() as manager, multiprocessing.Pool(PROCESSES) as pool:
             turns = manager.Barrier(PROCESSES), manager.Lock()
             shares = pool.starmap(work, [(first, *turns) for first in range(PROCESSES)], 1)
         rows = sorted((row for share in shares for row in share), key=lambda row: row["work"])
     if options.out:
-        columns = [name for name in rows[0] if any(row[name] for row in rows)]
-        write_table(options.out, columns, rows, overwrite=True)
+        write(options.out, rows)
     print(table(rows))
 
 

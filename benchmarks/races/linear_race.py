@@ -1,40 +1,29 @@
 """Races our gated delta rule against flash-linear-attention, in time and in error.
 
-    python -m benchmarks.races.linear_race          # two recorded runs, on the same kind of card
-    python -m benchmarks.races.linear_race --live   # one run. fla-core takes minutes to compile
+    python -m benchmarks.races.linear_race --out benchmarks/data/races/linear_race_h100.csv
+    python -m benchmarks.races.linear_race --recorded benchmarks/data/races/linear_race_h100.csv
 
-Live, each runs in its own layout, and for the error both get the same numbers.
+It needs fla-core, which takes minutes to compile. Each side runs in its own layout, and for the
+error both get the same numbers.
 """
 
 import argparse
 from collections.abc import Callable, Iterator
 from functools import partial
-from statistics import geometric_mean
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benchmarks.collect.linear_times import race_shapes
-from benchmarks.files import FLA, LINEAR
+from benchmarks.races.race import Row, ratio_table, read, write
 from iosim.algorithms.linear.recurrence import RULES
-from iosim.core.describe import shape
-from iosim.core.measurements import read_rows
+from iosim.core.measurements import problem_cells
 from iosim.core.problem import Problem
-from iosim.fitting.validate import schedule_of
 from iosim.prediction.planner import plan
 from iosim.sim.recurrence import Sequence, drawn, recurrence
 
-Result = tuple[Problem, float, float]  # our time, and the library's
-
-
-def recorded() -> Iterator[Result]:
-    """Ours is the schedule that the planner takes today. It is an error if that was not timed."""
-    rows = read_rows(LINEAR).rows
-    ours = {schedule_of(row): row.figures["time_us"] for row in rows}
-    theirs = {row.problem: row for row in read_rows(FLA).rows}
-    for problem in race_shapes():
-        row = theirs[problem]
-        yield problem, ours[plan(problem, row.gpu)], row.figures["time_us"]
+ERRORS = ((1, 2048), (50, 2048), (0, 32768), (1, 32768))  # times the usual g, and n
 
 
 def library(q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any) -> tuple[Any, Any]:
@@ -67,7 +56,7 @@ def library_us(calls: list[Callable[[], object]]) -> float:
     return timing.sample(graph.replay, len(calls)).time_us
 
 
-def live() -> Iterator[Result]:
+def raced() -> Iterator[Row]:
     from iosim.gpu import measure, timing
     from iosim.gpu.cards import choose_gpu
     from iosim.gpu.linear.workspace import drawn_bytes
@@ -76,7 +65,8 @@ def live() -> Iterator[Result]:
         schedule = plan(problem, choose_gpu())
         sets = (random_inputs(problem) for _ in range(timing.input_sets(drawn_bytes(schedule))))
         theirs_us = library_us([partial(library, *one) for one in sets])
-        yield problem, measure.measure(schedule).time_us, theirs_us
+        times = {"iosim_us": measure.measure(schedule).time_us, "fla_us": theirs_us}
+        yield problem_cells(problem) | {name: round(us, 2) for name, us in times.items()}
 
 
 def errors(decay: float, n: int) -> list[float]:
@@ -97,18 +87,24 @@ def errors(decay: float, n: int) -> list[float]:
     return [float(np.linalg.norm(x - right) / np.linalg.norm(right)) for x in (ours, theirs)]
 
 
+def table(rows: list[Row]) -> str:
+    gains: dict[str, list[float]] = {"Prefill": [], "Decode": []}
+    for row in rows:
+        gain = float(row["fla_us"]) / float(row["iosim_us"])
+        gains["Prefill" if int(row["n"]) > 1 else "Decode"].append(gain)
+    return ratio_table(gains)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--live", action="store_true")
-    is_live = parser.parse_args().live
-    gains: dict[str, list[float]] = {"prefill": [], "decode": []}
-    for problem, ours_us, theirs_us in live() if is_live else recorded():
-        gains["prefill" if problem.n > 1 else "decode"].append(gain := theirs_us / ours_us)
-        name = shape(problem, without=("linear", "dtype", "pass_", "d"))
-        print(f"{name}: {ours_us:.1f} us against {theirs_us:.1f}, {gain:.2f}x", flush=True)
-    for work, own in gains.items():
-        print(f"{work}: {geometric_mean(own):.2f}x, from {min(own):.2f} to {max(own):.2f}")
-    for decay, n in ((1, 2048), (50, 2048), (0, 32768), (1, 32768)) if is_live else ():
+    parser.add_argument("--out", type=Path, help="also write every timing to this CSV file")
+    parser.add_argument("--recorded", type=Path, help="print the table of such a file instead")
+    options = parser.parse_args()
+    rows = read(options.recorded) if options.recorded else list(raced())
+    if options.out:
+        write(options.out, rows)
+    print(table(rows), flush=True)
+    for decay, n in () if options.recorded else ERRORS:
         ours, theirs = errors(decay, n)
         print(f"{decay} times the usual g, n={n}: an error of {ours:.2e} against {theirs:.2e}")
 

@@ -1,18 +1,20 @@
-"""Races the default kernel against FlashAttention-3 and cuDNN on the shapes of real models.
+"""Races the default plan against FlashAttention-3 and cuDNN, all three live and on one card.
 
-    python -m benchmarks.races.race --out benchmarks/data/races/race_h100.csv  # takes a minute
+    python -m benchmarks.races.race --out benchmarks/data/races/race_h100.csv  # takes 3 minutes
     python -m benchmarks.races.race --recorded benchmarks/data/races/race_h100.csv
-    python -m benchmarks.races.race --seed 2 --out benchmarks/data/races/race_random_h100.csv
 
-Ours and cuDNN are timed live. FlashAttention-3 has to be built from source, so its time is the one
-recorded beside cuDNN's in race_shapes_h100.csv, scaled by how cuDNN's time has changed.
-`--seed` draws shapes at random. Those have no such record, so the peers are cuDNN and
-FlashAttention-2, both live.
+It needs PyTorch, and FlashAttention-3 built from its source. The shapes are real models', and as
+many again that `--seed` draws. cuDNN takes no paged cache and no fp8 through PyTorch. Processes
+prepare a shape each, side by side, and then take turns on the card.
 
-Where the time goes: at d=128, Nsight Compute shows the tensor cores busy for 89% of the forward
-pass's cycles, and 70% of the backward pass's, which waits for shared memory. Q in registers, a
-polynomial exponential, prefetching into L2, adding to dQ without TMA and reordering the backward
-GEMMs gained about 2% at most. Clusters with multicast are untried.
+Tried on an H100, and not kept:
+
+- Multicast of K and V to pairs of blocks, unmasked. Bursts were no faster, and one head at n=4096
+  was 6% slower. A long loop gained 3% at n=8192 and d=128, and under 1% on two other shapes. The
+  pairs then take their work in a fixed order, and so wait for any SM that other work holds.
+- Joining tiles of 128 rows in clusters, which costs up to 1 us more than a second launch.
+- Asking L2 to evict K and V first. Most of its 2% went once the inputs in turn totalled 2 GB.
+- Q in registers, a polynomial exponential in 16 bits, and prefetching: 2% at most.
 """
 
 from __future__ import annotations
@@ -21,86 +23,117 @@ import argparse
 import csv
 import random
 import statistics
-from collections.abc import Iterator
-from contextlib import suppress
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks.shapes.irregular_shapes import MAX_FLOPS, draw
+from benchmarks.lanes import Card, Lane, LaneError, in_turn
+from benchmarks.shapes import race_shapes
+from iosim.algorithms.schedule import Schedule
+from iosim.core.measurements import problem_cells, tiles_cell
 from iosim.core.problem import Problem
 from iosim.formats.csvfile import write_table
+from iosim.gpu import measure, timing
+from iosim.gpu.cards import choose_gpu
+from iosim.prediction.planner import plan
 
-SHAPES = Path(__file__).resolve().parents[1] / "data/races/race_shapes_h100.csv"
-SIZES = ("batch", "heads", "kv_heads", "n", "n_kv", "d")
-PEERS = ("cudnn_us", "flash_attn_scaled_us", "torch_flash_us")
-KINDS, OF_EACH = ("prefill", "few queries", "decode", "backward", "training"), 16
-WIDTHS = (64, 64, 64, 128, 128, 128, 128, 256, 40, 80, 96, 192)
+PEERS = ("flash_attn_us", "cudnn_us")
+LONG_US, LANES = 400, 8
 Row = dict[str, Any]
+Replay = tuple[Callable[[], object], int]  # a graph, and its calls
 
 
-def read(path: Path) -> list[Row]:
-    with path.open(newline="") as file:
-        return list(csv.DictReader(file))
+def planned(problem: Problem) -> Schedule:
+    return plan(problem, choose_gpu())
 
 
-def problem_of(row: Row) -> Problem:
-    sizes: Row = {name: int(row[name]) for name in SIZES}
-    return Problem(**sizes, causal=row["causal"] == "1", dtype=row["dtype"], pass_=row["pass"])
-
-
-def drawn(rng: random.Random) -> Iterator[Row]:
-    for work in KINDS * OF_EACH:
-        p = draw(rng, "decode" if work == "few queries" else work, WIDTHS)
-        if work == "few queries":
-            most = min(p.n_kv // 8, int(MAX_FLOPS / (4 * p.batch * p.heads * p.n_kv * p.d)))
-            p = replace(p, n=min(most, round(2 ** rng.uniform(2, 9))), causal=True)
-        sizes = {name: getattr(p, name) for name in (*SIZES, "dtype")}
-        yield {"work": work, "pass": p.pass_, "causal": str(int(p.causal)), **sizes}
-
-
-def time_peers(row: Row) -> dict[str, float]:
-    from benchmarks.collect.torch_baselines import time_backend
+def peers(
+    problem: Problem, workspaces: list[Any], stack: ExitStack
+) -> Iterator[tuple[str, Replay]]:
+    """A peer that can be called in several ways comes once for each."""
+    from benchmarks.collect.torch_baselines import replaying
     from benchmarks.collect.torch_calls import UnsupportedError
+    from benchmarks.races import form_peers
 
+    if problem.page_size or problem.dtype == "fp8":
+        for peer in form_peers.flash_attn(problem, workspaces[0]):
+            yield "flash_attn_us", form_peers.captured(peer, problem, workspaces)
+        return
+    yield "flash_attn_us", stack.enter_context(replaying("flash-attn", problem))
     # cuDNN cannot align a mask bottom-right. On a long cache, none is nearly the same work.
-    problem = problem_of(row)
     problem = replace(problem, causal=problem.causal and problem.n == problem.n_kv)
-    times = {}
     with suppress(UnsupportedError):
-        times["cudnn_us"] = time_backend("torch-cudnn", problem).time_us
-    if "flash_attn_us" in row:
-        change = times["cudnn_us"] / float(row["cudnn_us"])
-        return times | {"flash_attn_scaled_us": float(row["flash_attn_us"]) * change}
-    return times | {"torch_flash_us": time_backend("torch-flash", problem).time_us}
+        yield "cudnn_us", stack.enter_context(replaying("torch-cudnn", problem))
 
 
-def race(rows: list[Row]) -> list[Row]:
-    from benchmarks.races.kernel_speed import release_memory
-    from iosim.gpu.cards import choose_gpu
-    from iosim.gpu.measure import measure, precompile
-    from iosim.prediction.planner import plan
+class Track(Card):
+    """A card on which a call is timed beside its peers."""
 
-    raced = []
-    schedules = [plan(problem_of(row), choose_gpu()) for row in rows]
-    precompile(schedules)
-    for row, schedule in zip(rows, schedules, strict=True):
-        release_memory()
-        times = time_peers(row) | {"iosim_us": measure(schedule).time_us}
-        raced.append(
-            {name: row[name] for name in ("work", "pass", *SIZES, "causal", "dtype")}
-            | {"member": schedule.algorithm, "tiles": "x".join(map(str, schedule.tiles))}
-            | {name: round(time_us, 2) for name, time_us in times.items()}
-        )
-    return raced
+    @contextmanager
+    def checked(self, schedule: Schedule) -> Iterator[Callable[[], Any]]:
+        import cupy
+        import torch
+
+        def race() -> Row:
+            times = {"iosim_us": timing.time_calls(calls).time_us}
+            for name, replay in rivals:
+                time_us = timing.sample(*replay).time_us
+                times[name] = min(time_us, times.get(name, time_us))
+            ran = {"member": schedule.algorithm, "member_tiles": tiles_cell(schedule.tiles)}
+            return ran | {name: round(time_us, 2) for name, time_us in times.items()}
+
+        calls, workspaces = measure.checked_calls(schedule)
+        with ExitStack() as stack:
+            rivals = list(peers(schedule.problem, workspaces, stack))
+            self.wait()
+            yield race
+        for held in (calls, workspaces, rivals):
+            held.clear()
+        cupy.get_default_memory_pool().free_all_blocks()
+        torch.cuda.empty_cache()
+
+
+def raced(problems: list[Problem]) -> Iterator[Row]:
+    """A shape that fails is reported, and the table's count then shows that one is missing."""
+    track, lanes = Track(), list[Lane]()
+    for first in range(0, len(problems), LANES):
+        fresh = [Lane(track, planned) for _ in range(LANES - len(lanes))]
+        for lane in fresh:
+            lane.answer(time.monotonic() + 120)
+        lanes += fresh
+        own = dict(zip(lanes, problems[first : first + LANES], strict=False))
+        for lane, outcome in in_turn(own, patience_s=90):
+            if isinstance(outcome, LaneError):
+                print(f"{own[lane]}: {outcome}", file=sys.stderr)
+                lanes.remove(lane)
+            else:
+                yield {"gpu": track.name(), **problem_cells(own[lane]), **outcome}
+
+
+def peer_us(row: Row) -> float:
+    return min(float(row[peer]) for peer in PEERS if row.get(peer))
+
+
+def work_of(row: Row) -> str:
+    if row["pass"] == "backward":
+        is_long = peer_us(row) > LONG_US and int(row["d"]) <= 128
+        return f"Backward, over {LONG_US} µs, d up to 128" if is_long else "Backward, others"
+    if row.get("page_size"):
+        return "Paged decode" if int(row["n"]) == 1 else "Mixed batches"
+    if row["dtype"] == "fp8":
+        return "Prefill in fp8"
+    return "Decode" if int(row["n"]) == 1 else "Prefill, and few queries"
 
 
 def table(rows: list[Row]) -> str:
     groups: dict[str, list[float]] = {}
-    for row in rows:
-        peer_us = min(float(row[peer]) for peer in PEERS if row.get(peer))
-        groups.setdefault(row["work"], []).append(peer_us / float(row["iosim_us"]))
-    groups["all"] = [ratio for ratios in groups.values() for ratio in ratios]
+    for row in sorted(rows, key=work_of):
+        groups.setdefault(work_of(row), []).append(peer_us(row) / float(row["iosim_us"]))
+    groups["All"] = [ratio for ratios in groups.values() for ratio in ratios]
     return ratio_table(groups)
 
 
@@ -112,17 +145,30 @@ def ratio_table(groups: dict[str, list[float]]) -> str:
     return "\n".join(lines)
 
 
+def read(path: Path) -> list[Row]:
+    return list(csv.DictReader(path.read_text("utf-8").splitlines()))
+
+
+def write(path: Path, rows: list[Row]) -> None:
+    """With only the columns that some row fills."""
+    columns = [*dict.fromkeys(name for row in rows for name in row if row[name] not in ("", None))]
+    write_table(path, columns, rows, overwrite=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, help="also write every timing to this CSV file")
     parser.add_argument("--recorded", type=Path, help="print the table of such a file instead")
-    parser.add_argument("--seed", type=int, help="race on shapes drawn with this seed")
+    parser.add_argument("--seed", type=int, default=2, help="of the drawn shapes")
     options = parser.parse_args()
-    shapes = read(SHAPES) if options.seed is None else list(drawn(random.Random(options.seed)))
-    rows = read(options.recorded) if options.recorded else race(shapes)
-    if options.out:
-        fullest = max(rows, key=len)  # cuDNN may refuse a shape
-        write_table(options.out, list(fullest), rows, overwrite=True)
+    rows = read(options.recorded) if options.recorded else []
+    if not options.recorded:
+        problems = [*race_shapes.of_models(), *race_shapes.drawn(random.Random(options.seed))]
+        measure.precompile(map(planned, problems))
+        for row in raced(problems):
+            rows.append(row)
+            if options.out:  # at once, so that a run which is cut short keeps its rows
+                write(options.out, rows)
     print(table(rows))
 
 

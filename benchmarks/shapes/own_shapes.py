@@ -4,11 +4,11 @@
     iosim bench --shapes shapes.csv --out benchmarks/data/fit/own_h100.csv
 
 `fit` covers every algorithm and pass, with unlikely tiles too. `usual` and `defaults` have the
-planner's own tiles, which is what most people run. `rivals`, `long`, `few` and `training` have
-the configurations between which the planner must decide. Those are fitted, and the other two never
-are. `tune` has the configurations that `iosim tune` ranks first, to see how good its first choice
-is. `test` has the planner's tiles, also for windows, unequal lengths and few queries. Tiles are
-chosen by the model of the day, so the measurement files are the record.
+planner's own tiles, which is what most people run. `rivals`, `long`, `few`, `training` and `fp8`
+have the configurations between which the planner must decide. Those are fitted, and the other two
+never are. `tune` has the configurations that `iosim tune` ranks first, to see how good its first
+choice is. `test` has the planner's tiles, also for windows, unequal lengths, few queries and fp8.
+Tiles are chosen by the model of the day, so the measurement files are the record.
 """
 
 from __future__ import annotations
@@ -74,7 +74,7 @@ TEST_PLAN = (
     ("naive", "backward", 8),
     ("tiled", "training", 10),
 )
-FEW_SHAPES, LONG_SHAPES, TRAINING_SHAPES = 45, 36, 50
+FEW_SHAPES, LONG_SHAPES, TRAINING_SHAPES, FP8_SHAPES = 45, 36, 50, 50
 UNUSUAL_SHAPES = 10  # of each sort
 TUNE_KINDS = ("prefill", "prefill", "decode") * 20
 TUNE_RANKS = 6
@@ -165,6 +165,15 @@ def training_schedules(rng: random.Random, gpu: Gpu) -> Iterator[Schedule]:
         yield from dict.fromkeys([*chosen, whole])
 
 
+def _in_fp8(rng: random.Random, gpu: Gpu) -> Problem:
+    return replace(_shape(rng, gpu, "tiled", "prefill"), dtype="fp8", kv_dtype="fp8")
+
+
+def fp8_schedules(rng: random.Random, gpu: Gpu) -> Iterator[Schedule]:
+    for _ in range(FP8_SHAPES):
+        yield from rivals(rng, tune(_in_fp8(rng, gpu), gpu), best=1, others=2, within=1.5)
+
+
 def default_schedules(
     rng: random.Random, gpu: Gpu, kinds: Sequence[tuple[str, str, int]] = DEFAULT_PLAN
 ) -> Iterator[Schedule]:
@@ -183,6 +192,8 @@ def test_schedules(rng: random.Random, gpu: Gpu) -> Iterator[Schedule]:
         yield plan(Problem(p.n, batch=p.batch, window=window, **heads), gpu)
         yield plan(Problem(lengths=lengths, **heads), gpu)
         yield plan(replace(cached, n=rng.randint(2, 128), causal=True), gpu)
+    for _ in range(2 * UNUSUAL_SHAPES):
+        yield plan(_in_fp8(rng, gpu), gpu)
 
 
 PURPOSES = {
@@ -193,6 +204,7 @@ PURPOSES = {
     "few": few_schedules,
     "long": long_schedules,
     "training": training_schedules,
+    "fp8": fp8_schedules,
     "tune": tune_schedules,
     "test": test_schedules,
 }

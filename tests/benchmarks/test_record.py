@@ -154,7 +154,7 @@ def test_the_real_card_takes_the_steps_of_a_measurement(monkeypatch):
     monkeypatch.setattr(timing, "sample", lambda *given: steps.append(given))
     with lanes.Card().checked("checked") as sample:
         sample()
-    assert steps == ["checked", "waited", ("replay of 2", 2), "ended", "freed"]
+    assert steps == ["checked", "waited", ("replay of 2", 2, timing.SAMPLES), "ended", "freed"]
 
 
 def test_the_release_check_fails_until_a_stale_row_is_recorded(own, tmp_path, capsys):
