@@ -171,7 +171,8 @@ def test_a_timeline_is_as_long_as_the_prediction_and_shows_the_rings_idle_gpus()
         return np.sum(own, axis=0)[::2]
 
     assert attention_us(ring)[-1] / attention_us(ring)[0] == pytest.approx(15, 0.05)
-    assert np.ptp(attention_us(zigzag)) < 0.02 * attention_us(zigzag)[0]
+    # Its steps have equal FLOPs but two shapes, of which one fills only 15.5 of its 16 waves.
+    assert np.ptp(attention_us(zigzag)) < 0.5 / 16 * attention_us(zigzag)[0]
     for cost in found.strategies:
         assert charts.timeline(found, cost).bars[0].total == pytest.approx(cost.predicted_us, 0.01)
 
