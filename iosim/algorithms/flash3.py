@@ -65,10 +65,16 @@ def stages(problem: Problem, gpu: Gpu, tiles: Tiles) -> tuple[Launch, ...]:
     threads = (consumers * column_groups(problem) + 1) * WARPGROUP
     registers = min(255, 65536 // threads // 8 * 8)  # at launch: the producer then gives some up
     room = _room(problem, gpu, tiles)
-    overlapped = not problem.latent
-    gathers = layout.page_box(problem, tiles.tile_k) % _SWIZZLE_ROWS > 0
-    manner = room.stages, overlapped, gathers, room.holds_output
-    block = Block(threads, room.shared_bytes, registers, "wgmma", *manner)
+    block = Block(
+        threads,
+        room.shared_bytes,
+        registers,
+        "wgmma",
+        pipeline_stages=room.stages,
+        overlapped=not problem.latent,
+        gathers=layout.page_box(problem, tiles.tile_k) % _SWIZZLE_ROWS > 0,
+        stores_by_tma=room.holds_output,
+    )
     work = flash2.iteration_work(problem, tiles, widths, consumers)
     if handed := _handover_bytes(problem, tiles):
         work = work._replace(
@@ -176,8 +182,9 @@ def _room(problem: Problem, gpu: Gpu, tiles: Tiles) -> _Room:
     wanted = 3 if problem.n <= _FEW_QUERIES else min(4, ceil_div(_KEYS_IN_FLIGHT, tiles.tile_k))
     while stages < wanted and take(stage_bytes):
         stages += 1
-    is_long = tiles.splits == 1 and tiles.tile_q > 64 and not problem.latent  # else one wave
-    holds_output = is_long and take(output_bytes)
+    # Storing by TMA hides behind the next work tile, which split or short tiles seldom have.
+    gains_by_tma = tiles.splits == 1 and tiles.tile_q > 64 and not problem.latent
+    holds_output = gains_by_tma and take(output_bytes)
     take(query_bytes)
     return _Room(used, stages, holds_output)
 

@@ -93,7 +93,7 @@ class Tensor(NamedTuple):
         """A paged cache takes whole pages."""
         if self.page_size and self.is_paged and not self.gather:
             rows = self._pages(domain) * self.page_size * domain.kv_heads
-            return rows * self.width * self.element_bytes
+            return rows * self.row_bytes
         return self.elements(domain) * self.element_bytes
 
     def _pages(self, domain: Domain) -> int:

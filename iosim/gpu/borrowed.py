@@ -102,7 +102,7 @@ class Pass:
         """Where the scratch tensors lie in one piece of memory, and its bytes."""
         views, size = {}, 0
         for tensor in self._scratch:
-            by_key, row = tensor.rows == "key", tensor.width * tensor.element_bytes
+            by_key, row = tensor.rows == "key", tensor.row_bytes
             head = row * (band.n_kv if by_key else band.n)
             sequence = head * self._heads[by_key]
             views[tensor.name] = size, sequence * self._batch, sequence, head, row

@@ -33,7 +33,7 @@ class Kernel:
     """A launch's compiled kernel.
 
     Where it can, every kernel is let start before the work ahead of it has ended, and waits for
-    that itself. Behind another library's kernel this still saves about 0.2 us.
+    that itself. Behind a kernel that does not signal early, this still saves about 0.2 us.
     """
 
     def __init__(self, launch: Launch, build: tuple[str, sources.Defines], gpu: Gpu) -> None:

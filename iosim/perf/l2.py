@@ -120,7 +120,7 @@ def _misses(
                 missed = clean.miss_share(shared_repeats(counts, use, space, resident))
                 use.read_bytes += (use.loaded_bytes - use.touched_bytes) * missed
             if gather := use.tensor.gather:
-                row_bytes = launch.domain.kv_heads * use.tensor.width * use.tensor.element_bytes
+                row_bytes = launch.domain.kv_heads * use.tensor.row_bytes
                 # K and V go through the cache together.
                 together = [each.touched_bytes for each in uses.values() if each.tensor.gather]
                 scale, others = sum(together) / use.touched_bytes, space.total - sum(together)

@@ -57,7 +57,7 @@ def launch_uses(traffic: LaunchTraffic) -> dict[str, Use]:
         seen = seen_keys(domain)
         for use in uses.values():
             if use.pattern == WALKED:
-                use.touched_bytes = seen * use.tensor.width * use.tensor.element_bytes
+                use.touched_bytes = seen * use.tensor.row_bytes
     return uses
 
 

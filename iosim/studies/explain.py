@@ -6,7 +6,6 @@ from iosim.bound.explain import explain_bound
 from iosim.bound.formula import sm_capacity_elements
 from iosim.core.problem import Problem
 from iosim.perf import traffic
-from iosim.perf.traffic import moved_bytes
 from iosim.perf.visits import visible_pairs
 from iosim.prediction import totals
 from iosim.prediction.cost import Cost
@@ -200,7 +199,7 @@ def _sent(cost: Cost) -> list[str]:
     """A line for each launch that joins its splits in clusters."""
     lines = []
     for counted in (launch.traffic for launch in cost.launches):
-        if sent_bytes := moved_bytes(counted.sent):
+        if sent_bytes := traffic.moved_bytes(counted.sent):
             others = counted.launch.splits - 1
             numbers = f"{others} x {sent_bytes // others:,} = {sent_bytes:,}"
             lines.append(f"bytes from SM to SM = (splits - 1) x (O + log-sum-exp) = {numbers}")
