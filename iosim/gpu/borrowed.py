@@ -25,8 +25,9 @@ from iosim.prediction.search import candidates, quickest_of
 
 _ALIGNMENT_BYTES = 256  # of each scratch tensor
 _FEW_QUERIES = (1, 16, 64)  # over a cache, so many fill a tile in different ways
-_SHORT, _LONG = 1024, 4096  # the typical lengths
+_TINY, _SHORT, _LONG, _CACHE = 64, 1024, 4096, 8192  # the typical lengths
 _LEAST_CACHE, _LEAST_KEYS = 512, 128
+_MANY_HEADS = 256  # in the whole batch. With fewer, tiny sequences gain too little to compile for
 
 
 class Request(NamedTuple):
@@ -47,34 +48,56 @@ class Request(NamedTuple):
     trains: bool  # a backward pass follows
 
 
-def planned_lengths(n: int, n_kv: int, pass_: str) -> tuple[int, int]:
-    """Powers of two. They are equal for a prompt, which has about as many keys as queries. The
-    backward pass has few work tiles, so its splits need lengths that are nearer the true ones."""
+def planned_lengths(n: int, n_kv: int, all_heads: int, pass_: str) -> tuple[int, int]:
+    """They are one power of two for a prompt, which has about as many keys as queries. A backward
+    pass and queries over a cache have few work tiles, so their splits need nearer lengths."""
+    keys = 1 << (n_kv - 1).bit_length()
+    if pass_ == "forward" and (n == 1 or n_kv > 2 * n):
+        return _in_quarter_octaves(n, 1), max(_LEAST_CACHE, keys)
+    if max(n, n_kv) <= _TINY and all_heads >= _MANY_HEADS:
+        return _TINY, _TINY
     if pass_ == "backward":
-        step, kv_step = (max(_LEAST_KEYS, 1 << length.bit_length() >> 3) for length in (n, n_kv))
-        return n + -n % step, n_kv + -n_kv % kv_step
-    queries, keys = 1 << (n - 1).bit_length(), 1 << (n_kv - 1).bit_length()
-    if n == 1 or n_kv > 2 * n:
-        queries = next((few for few in _FEW_QUERIES if few >= n), queries)
-        return queries, max(_LEAST_CACHE, keys)
-    queries = max(_SHORT, queries)
+        return _in_quarter_octaves(n, _LEAST_KEYS), _in_quarter_octaves(n_kv, _LEAST_KEYS)
+    queries = _SHORT if n <= _SHORT else max(_LONG, 1 << (n - 1).bit_length())
     return queries, queries if 2 * n_kv >= n else max(_LEAST_KEYS, keys)
 
 
+def _in_quarter_octaves(length: int, least_step: int) -> int:
+    return length + -length % max(least_step, 1 << length.bit_length() >> 3)
+
+
+def _typical_lengths(n: int, n_kv: int, pass_: str) -> tuple[int, int]:
+    """Those that choose the tiles for these planned lengths."""
+    if pass_ == "forward" and n_kv > n:
+        queries = next((few for few in _FEW_QUERIES if few >= n), _LONG)
+        return queries, _LONG if n == 1 else _CACHE
+    queries = next((typical for typical in (_TINY, _SHORT) if typical >= n), _LONG)
+    return queries, min(queries, n_kv) if pass_ == "forward" and n_kv < n else queries
+
+
 def schedule_for(request: Request, pass_: str, algorithm: str, gpu: Gpu) -> Schedule:
-    n, is_prompt = request.n, request.n == request.n_kv
-    typical = n if n in _FEW_QUERIES else _SHORT if n <= _SHORT else _LONG
-    if is_prompt or pass_ == "backward":
-        keys = typical
-    else:
-        keys = min(typical, request.n_kv) if request.n_kv < n else max(_LONG, 2 * typical)
+    typical, keys = _typical_lengths(request.n, request.n_kv, pass_)
     kernel, tiles = _chosen(request._replace(n=typical, n_kv=keys), pass_, algorithm, gpu)
     problem = _problem(request, pass_).normal()
-    if is_prompt and pass_ == "forward":  # splitting a short one gains less than its launch costs
-        tiles = tiles._replace(splits=1) if typical == _SHORT else tiles
-    elif alike := [c for c in candidates([kernel], problem, gpu, pass_) if c[1][:2] == tiles[:2]]:
-        _, tiles = quickest_of(alike, problem, gpu, pass_)
+    if request.n == request.n_kv and pass_ == "forward":
+        # Splitting a short prompt gains less than its launch costs.
+        tiles = tiles._replace(splits=1) if typical <= _SHORT else tiles
+    else:
+        tiles = _with_best_splits(kernel, tiles, problem, gpu, pass_)
     return Schedule(kernel.name, problem, gpu, (kernel_pass(kernel, pass_, problem, gpu, tiles),))
+
+
+def _with_best_splits(
+    kernel: Algorithm, tiles: Tiles, problem: Problem, gpu: Gpu, pass_: str
+) -> Tiles:
+    """A tile that is taller than the queries can be split like one that just holds them."""
+    sizes = tiles[:2], (min(tiles.tile_q, problem.n), tiles.tile_k)
+    offered = (found for _, found in candidates([kernel], problem, gpu, pass_))
+    counts = {1, *(found.splits for found in offered if found[:2] in sizes)}
+    options = (tiles._replace(splits=splits) for splits in sorted(counts))
+    why_unlaunchable = kernel.method(pass_).why_unlaunchable
+    able = [(kernel, option) for option in options if not why_unlaunchable(problem, gpu, option)]
+    return quickest_of(able, problem, gpu, pass_)[1] if able else tiles
 
 
 @lru_cache(maxsize=256)

@@ -241,7 +241,8 @@ def _run(
         ranges = ranges.contiguous()
         by_key = transposed(ranges, band.n_kv) if pass_ == "backward" else ranges
         addresses = ranges.data_ptr(), by_key.data_ptr()
-    lengths = borrowed.planned_lengths(n, min(n, band.n_kv) if band.top_left else band.n_kv, pass_)
+    seen_keys = min(n, band.n_kv) if band.top_left else band.n_kv
+    lengths = borrowed.planned_lengths(n, seen_keys, batch * heads, pass_)
     shape = *lengths, d, batch, heads, tensors["K"].shape[1], DTYPES[q.dtype]
     given = sinks is not None, ranges is not None, log_sums is not None
     request = borrowed.Request(*shape, band.causal, band.window, softcap, *given)

@@ -103,6 +103,16 @@ def test_soft_cap_and_sinks(device, is_padded, d):
     assert_within_twice_eagers_error(function, inputs, seen=seen, softcap=1.5)
 
 
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": 9}])
+@pytest.mark.parametrize("is_padded", [False, True])
+@pytest.mark.parametrize(("batch", "n", "n_kv"), [(70, 29, 29), (70, 40, 61), (2, 5, 1100)])
+def test_sequences_shorter_than_a_tile(device, batch, n, n_kv, is_padded, options):
+    is_real = torch.arange(n_kv) >= torch.arange(batch)[:, None] % 20 * is_padded
+    function = attention(attention_mask=is_real.to(device) if is_padded else None, **options)
+    seen = band(n, n_kv, **options) & is_real[:, None]
+    assert_within_twice_eagers_error(function, drawn(device, batch, n, n_kv, 64), seen=seen)
+
+
 @pytest.mark.parametrize(("d", "d_v"), [(192, 128), (36, 64)])
 def test_values_of_their_own_width(device, d, d_v):
     inputs, seen = drawn(device, 1, 150, 150, d, d_v), band(150, 150, causal=True)[None]
