@@ -45,7 +45,8 @@ def _transfers(problem: Problem, m: int, parts: int, of: str) -> list[str]:
     name = "T(W)" if parts == 1 else f"T(W / {parts:,} {of})"
     w, touched = share // s, fewest_touched(share // s, d)
     return [
-        f"X({w:,}) = min(4 sqrt({d} x {w:,}), 3 x {w:,}^(2/3)) = {touched:,}",
+        f"the best cut has s = {s:,}, and each part {share:,} / {s:,} = {w:,}",
+        f"X(part) = min(4 sqrt({d} x {w:,}), 3 x {w:,}^(2/3)) = {touched:,}",
         f"{name} = {s:,} x {touched:,} - {s - 1:,} x {m:,} = {transfers:,}",
     ]
 

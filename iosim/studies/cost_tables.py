@@ -78,12 +78,19 @@ def comparison_screen(comparison: Comparison) -> list[str]:
         table(rows, _header(comparison)),
     ]
     notes = sorted(comparison.notes, key=lambda n: getattr(n, "kind", "") not in _GRAVEST_NOTES)
+    notes = [_with_side(note, comparison) for note in notes]
     remarks = [*notes, *answer.minimum(comparison), *answer.backward_trade(*costs)]
     room = SCREEN_LINES - sum(block.count("\n") + 2 for block in blocks)
     kept = len(remarks)
     while (text := _first_remarks(remarks, kept)).count("\n") >= room and kept:
         kept -= 1
     return [*blocks, text]
+
+
+def _with_side(note: str, comparison: Comparison) -> str:
+    """A kernel's note speaks of "this kernel", so beside another it must say whose it is."""
+    whose = [name for name, side in comparison.algorithms.items() if note in side.cost.notes]
+    return f"({whose[0]}) {note}" if len(whose) == 1 else note
 
 
 def _first_remarks(remarks: Sequence[str], kept: int) -> str:
@@ -113,7 +120,7 @@ def comparison_sheet(comparison: Comparison) -> list[str]:
         *answer.below_compulsory(costs[1], comparison.names[1].capitalize()),
         *answer.minimums(comparison),
         *answer.backward_trade(*costs),
-        *comparison.notes,
+        *(_with_side(note, comparison) for note in comparison.notes),
     ]
     title = shape_on(comparison.problem, comparison.gpu)
     sheet = _sheet(title, _header(comparison), rows, remarks)
