@@ -84,7 +84,7 @@ def fastest(
 ) -> Candidate | None:
     """The best of the `candidates`, or None if there is none."""
     if problem.lengths or problem.is_irregular:
-        in_doubt = _nearly_best(kernels, problem, gpu, pass_, DOUBT_FACTOR)
+        in_doubt = nearly_best(kernels, problem, gpu, pass_, DOUBT_FACTOR)
         found = _weighed(in_doubt, IN_DOUBT, problem, gpu, pass_)
     else:
         call = _coarse(problem.n), _coarse(problem.n_kv), _but_lengths(problem)
@@ -124,12 +124,12 @@ def _remembered(
     elif problem.causal and (queries_per_sm in FEW_WAVES or queries_per_sm in FEW_TILES):
         factor = CAUSAL_DOUBT_FACTOR
     distinct: dict[tuple[int, int], Sketched] = {}
-    for us, (kernel, tiles) in _nearly_best(kernels, problem, gpu, pass_, factor):
+    for us, (kernel, tiles) in nearly_best(kernels, problem, gpu, pass_, factor):
         distinct.setdefault((tiles.tile_q, tiles.splits), (us, (kernel, tiles)))
     return _weighed([*distinct.values()], 2, problem, gpu, pass_)
 
 
-def _nearly_best(
+def nearly_best(
     kernels: Sequence[Algorithm], problem: Problem, gpu: Gpu, pass_: str, factor: float
 ) -> list[Sketched]:
     """Those whose sketches are within `factor` of the fastest, which comes first."""

@@ -18,6 +18,7 @@ from iosim.studies.charts.walkthrough import INPUTS
 START = {"n": 4096, "d": 128, "heads": 1, "mask": "none", "gpu": "h100", "tile": "best", "m": "sm"}
 START |= {"order": "tiled", "rows": 4, "hide": "none", "step": 0}
 MASKS = {"none": "", "causal": "--causal", "window": "--window 1024"}
+LEAST_INTENSE = {"n": 65536, "d": 32, "mask": "window"}
 LABELS_APART = """() => [...document.querySelectorAll("#explorer svg")].every((svg) => {
   const boxes = [...svg.querySelectorAll("text")].map((text) => text.getBoundingClientRect());
   return boxes.every((a, i) => boxes.slice(0, i).every((b) =>
@@ -69,19 +70,66 @@ def test_the_page_is_small(written):
     assert written.stat().st_size < 8_000_000
 
 
+def tile_flags(page, side):
+    """The flags of `predict` for the plan that the page names."""
+    plan = page.inner_text(f"#{side} .plan")
+    tile_q, tile_k = re.search(r"(\d+) × (\d+)", plan).groups()
+    splits = re.search(r"split (\d+) ways", plan)
+    return f"--tile-q {tile_q} --tile-k {tile_k} --splits {splits[1] if splits else 1}"
+
+
 @pytest.mark.parametrize("seed", range(16))
 def test_the_figures_are_those_of_predict(page, cli, seed):
     rng = random.Random(seed)
     n, d, heads = rng.choice(explorer.LENGTHS[:6]), rng.choice((32, 64, 128)), rng.choice((1, 32))
     mask, gpu = rng.choice(list(MASKS)), rng.choice(explorer.CARDS)
     tile, m = rng.choice(("best", 16, 64, 128)), rng.choice(("sm", 2**18, 2**20))
-    go(page, n=n, d=d, heads=heads, mask=mask, gpu=gpu, tile=tile, m=m)
-    call = f"--n {n} --d {d} --heads {heads} {MASKS[mask]}"
+    view = {"n": n, "d": d, "heads": heads, "mask": mask, "gpu": gpu, "tile": tile, "m": m}
+    go(page, **view)
+    flags = "" if tile == "best" else tile_flags(page, "tiled")
+    assert tile == "best" or flags.startswith(f"--tile-q {tile} ")
+    check_against_predict(page, cli, view, naive="", tiled=flags)
+
+
+@pytest.mark.parametrize(
+    ("settings", "naive", "tiled"),
+    [
+        ({"m": 2**14}, "32 × 32", "16 × 16"),
+        ({"m": 2**15}, "64 × 64", "32 × 32"),
+        ({"m": 2**16}, "64 × 64", "128 × 64"),
+        ({"m": 2**14, "d": 64, "heads": 32, "mask": "causal"}, "32 × 32", "32 × 32"),
+        ({"m": 2**13, "d": 32, "n": 1024, "heads": 32, "gpu": "a100-80gb"}, "32 × 32", "32 × 32"),
+    ],
+)
+def test_a_smaller_memory_gets_the_tiles_that_fit(page, cli, settings, naive, tiled):
+    view = START | settings
+    go(page, **view | {"m": "sm"})
+    assert tiled not in page.inner_text("#tiled .plan")
+    go(page, **view)
+    flags = {}
+    for side, tiles in (("naive", naive), ("tiled", tiled)):
+        assert tiles in page.inner_text(f"#{side} .plan")
+        flags[side] = tile_flags(page, side)
+    check_against_predict(page, cli, view, **flags)
+    for side in flags:
+        tiles = tuple(map(int, flags[side].split()[1::2]))
+        call = iosim.Problem(view["n"], view["d"], causal=view["mask"] == "causal")
+        held = iosim.simulate(call, view["gpu"], side, tiles=tiles, count_only=True).peak_elements
+        assert f" {held:,} " in page.inner_text(f"#{side}-sms small") and held <= view["m"]
+
+
+def test_a_tile_has_the_splits_that_tune_finds_best(page, cli):
+    tuned = cli("tune --n 4096 --d 128 --gpu h100 --json").json["candidates"]
+    go(page, tile=32)
+    best_us = min(each["predicted_us"] for each in tuned if each["tile_q"] == each["tile_k"] == 32)
+    assert shows(page, "#tiled .time", duration, best_us)
+
+
+def check_against_predict(page, cli, view, naive, tiled):
+    call = "--n {n} --d {d} --heads {heads} ".format(**view) + MASKS[view["mask"]]
+    gpu, m = view["gpu"], view["m"]
     bound = cli(f"bound {call} --json", *(["--gpu", gpu] if m == "sm" else ["--m", m])).json
-    kernels = {
-        "naive": "--algorithm naive",
-        "tiled": f"--tile-q {tile} --tile-k 64" * (tile != "best"),
-    }
+    kernels = {"naive": f"--algorithm naive {naive}", "tiled": tiled}
     costs, widths = {}, {}
     for side, flags in kernels.items():
         costs[side] = cost = cli(f"predict {call} --gpu {gpu} {flags} --json").json
@@ -98,6 +146,8 @@ def test_the_figures_are_those_of_predict(page, cli, seed):
             widths[moved_bytes] = page.locator(f"#{side}-{level} .flow").bounding_box()["width"]
     scale = widths[max(widths)] / max(widths)
     assert all(abs(width - scale * moved_bytes) <= 1 for moved_bytes, width in widths.items())
+    is_unchecked = any(cost["evidence"] == "unchecked" for cost in costs.values())
+    assert ("no measurement" in page.inner_text("#notes")) == is_unchecked
     gain = costs["naive"]["predicted_us"] / costs["tiled"]["predicted_us"]
     assert shows(page, "#speedup", times, max(gain, 1 / gain))
     assert page.inner_text("#speedup").endswith("faster." if gain >= 1 else "slower.")
@@ -107,11 +157,11 @@ def test_each_control_is_reached_and_changes_the_view_by_keyboard(page):
     page.focus("#n")
     for name in ("n", "d", "tile", "m", "gpu", "mask", "heads", "order", "rows", "hide", "step"):
         assert page.evaluate("document.activeElement.id") == name
-        parts = ["#hierarchy", "#roofline", "#bound"] if name != "m" else ["#bound"]
+        parts = ["#hierarchy", "#roofline", "#bound"]
         parts = [".walk"] if name in ("order", "rows", "hide", "step") else parts
         go(page, n=8192, hide="none", step=0)
         before = [page.inner_html(part) for part in parts]
-        page.keyboard.press("ArrowUp" if name == "gpu" else "End")
+        page.keyboard.press({"gpu": "ArrowUp", "m": "Home"}.get(name, "End"))
         assert all(page.inner_html(p) != old for p, old in zip(parts, before, strict=True)), name
         page.keyboard.press("Tab")
     page.keyboard.press("Enter")
@@ -134,28 +184,45 @@ def test_the_address_keeps_the_view(page, visit, written):
 
 
 @pytest.mark.parametrize(
-    ("settings", "where", "why"),
+    ("settings", "why"),
     [
-        ({"d": 256, "tile": 256}, ".headline", "Tiled attention cannot run. Tiles of 256 x"),
-        ({"n": 65536, "heads": 32}, ".headline", "Naive does not fit in memory: it needs"),
+        ({"d": 256, "tile": 256}, "Tiled attention cannot run. Tiles of 256 x"),
+        ({"n": 65536, "heads": 32}, "Naive does not fit in memory: it needs"),
         # Q and O of 64 x 128, K and V likewise, scores of 64 x 64, a maximum and a sum.
-        ({"tile": 64, "m": 2**15}, "#tiled-distance", "does not fit: its tiles need 36,992"),
+        ({"tile": 64, "m": 2**15}, "Tiled attention cannot run. Tiled needs an M of 36,992"),
+        # A row of S and one of P.
+        ({"n": 65536, "m": 2**16}, "Naive attention cannot run. Naive needs an M of 131,072"),
+        ({"m": 2**12}, "Neither can run."),
     ],
 )
-def test_a_setting_that_cannot_run_says_why(page, settings, where, why):
+def test_a_setting_that_cannot_run_says_why(page, settings, why):
     go(page, **settings)
-    assert why in page.inner_text(where)
+    assert why in page.inner_text(".headline")
     assert not re.search("NaN|undefined|null", page.inner_html("#explorer"))
 
 
 @pytest.mark.parametrize("width", [360, 800, 1280])
 def test_it_fits_the_screen_and_no_labels_meet(page, width):
     page.set_viewport_size({"width": width, "height": 800})
-    for settings in ({}, {"n": 65536, "heads": 32, "tile": 16}, {"n": 256, "gpu": "rtx4090"}):
+    extremes = {"n": 65536, "heads": 32, "tile": 16}, {"n": 256, "gpu": "rtx4090"}, LEAST_INTENSE
+    for settings in ({}, *extremes):
         go(page, **settings)
         for section in ("explorer", "walkthrough"):
             assert page.evaluate(f"byId('{section}').scrollWidth") <= width - 32
         assert page.evaluate(LABELS_APART)
+
+
+def test_the_roofline_makes_room_for_its_lowest_point(page):
+    def middle(selector):
+        box = page.locator(f"#roofline {selector}").first.bounding_box()
+        return box["x"] + box["width"] / 2
+
+    go(page, **LEAST_INTENSE)
+    call = iosim.Problem(65536, 32, window=1024)
+    intensity = iosim.predict(call, "h100", "naive").arithmetic_intensity
+    one, hundred = middle("text:text-is('1')"), middle("text:text-is('100')")
+    place = one + (hundred - one) * math.log(intensity, 100)
+    assert intensity < 1 and middle(".mark.naive") == pytest.approx(place, abs=2)
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])

@@ -1,19 +1,23 @@
 """Every view of the report's explorer, worked out beforehand. The page only looks them up."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from itertools import product
 from typing import Any
 
-from iosim.algorithms import credited
+from iosim.algorithms import credited, lookup, members
 from iosim.bound.formula import lower_bound, sm_capacity_elements
+from iosim.core.launch import Tiles
 from iosim.core.problem import Problem
 from iosim.core.progress import Progress, collector_paused
 from iosim.errors import InputError
 from iosim.gpu.cards import card_notes, why_unable
 from iosim.hardware.datasheet import Gpu, load_gpu
 from iosim.prediction.cost import Cost
+from iosim.prediction.default import OURS
 from iosim.prediction.predict import predict
+from iosim.prediction.search import nearly_best
 from iosim.sim.counter import held_elements
 from iosim.studies import answer
 from iosim.studies.charts.curves import Curves
@@ -24,9 +28,10 @@ Json = dict[str, Any]
 LENGTHS = tuple(2**power for power in range(8, 17))
 WIDTHS = (32, 64, 128, 256)
 HEADS = (1, 32)
-TILES = (16, 32, 64, 128, 256)  # queries. A tile has the first of TILE_KEYS that can run
-TILE_KEYS = (64, 32, 16)
-MEMORIES = tuple(2**power for power in range(11, 23))
+TILES = (16, 32, 64, 128, 256)  # queries
+MOST_KEYS = 64  # in such a tile, which is also no wider than it is tall
+SMALL_NAIVE = Tiles(32, 32)  # for an M that has no room for naive's usual tiles
+MEMORIES = tuple(2**power for power in range(12, 23))
 CARDS = ("a100-80gb", "rtx4090", "h100", "h200")
 WINDOW = 1024
 # Flows are drawn in three parts: these two, and all other tensors.
@@ -107,35 +112,41 @@ class _Figures:
         return self.texts.setdefault(text, len(self.texts))
 
     def view(self, problem: Problem, gpu: Gpu) -> list[Any]:
-        """Naive, and then tiled attention with each tile. One that cannot run is its reason."""
-        naive = _able(problem, gpu, "naive", None)
-        tiled = [_able(problem, gpu, None, None), *(_with_tile(problem, gpu, t) for t in TILES)]
-        return [self.side(naive, None), *(self.side(one, naive) for one in tiled)]
+        """Naive's plans and tiled attention's, the planner's own first. M chooses among them.
+        One that cannot run is its reason."""
+        naive = [_able(problem, gpu, "naive", tiles) for tiles in (None, SMALL_NAIVE)]
+        tiled = [_able(problem, gpu, None, tiles) for tiles in (None, *_slider_tiles(problem, gpu))]
+        return [[self.side(one, []) for one in naive], [self.side(one, naive) for one in tiled]]
 
-    def side(self, cost: Cost | str, naive: Cost | str | None) -> list[Any] | int:
-        """In the order of `unpack` in explorer.js."""
+    def side(self, cost: Cost | str, naives: list[Cost | str]) -> list[Any] | int:
+        """In the order of `unpack` in explorer.js. It has a sentence for each plan of naive's."""
         if isinstance(cost, str):
             return self.text(cost)
         schedule, side = cost.schedule, Side(cost, None)
-        why = ""
-        if isinstance(naive, Cost):
-            why = answer.why(
-                Comparison(schedule.problem, schedule.gpu, Side(naive, None), side, ())
-            )
+        whys = [
+            answer.why(Comparison(schedule.problem, schedule.gpu, Side(naive, None), side, ()))
+            if isinstance(naive, Cost)
+            else ""
+            for naive in naives
+        ]
         l2: Counter[int] = Counter()
         hbm: Counter[int] = Counter()
         for tensor in cost.tensors:
             l2[_PARTS.get(tensor.name, 2)] += tensor.l2_read_bytes + tensor.l2_write_bytes
             hbm[_PARTS.get(tensor.name, 2)] += tensor.hbm_read_bytes + tensor.hbm_write_bytes
         tile_q, tile_k, splits = schedule.tiles
-        plan = f"{credited(schedule.algorithm)}, tiles of {tile_q} × {tile_k}"
+        name = "three passes" if schedule.algorithm == "naive" else credited(schedule.algorithm)
+        plan = f"{name}, tiles of {tile_q} × {tile_k}"
+        plan += " and whole rows" * any(each.compute == "softmax" for each in schedule.launches)
         plan += f", keys split {splits} ways" * (splits > 1)
+        plan += " and joined from SM to SM" * any(launch.joined for launch in schedule.launches)
         if (alike := (plan, schedule.problem.n, schedule.problem.d)) not in self.held:
             self.held[alike] = held_elements(schedule.launches)
         notes = " ".join(card_notes(schedule.gpu, [cost]))
         rates = cost.predicted_us, cost.arithmetic_intensity, cost.tflops
         return [
-            *map(self.text, (plan, cost.limited_by, cost.evidence, why, notes)),
+            *map(self.text, (plan, cost.limited_by, cost.evidence, notes)),
+            list(map(self.text, whys)),
             *(float(f"{rate:.6g}") for rate in rates),
             side.moved_bytes,
             cost.hbm_bytes,
@@ -148,9 +159,21 @@ class _Figures:
         ]
 
 
-def _able(
-    problem: Problem, gpu: Gpu, algorithm: str | None, tiles: tuple[int, int] | None
-) -> Cost | str:
+def _slider_tiles(problem: Problem, gpu: Gpu) -> list[Tiles]:
+    """Each height with the most keys that can run, and the splits that the planner would give it.
+    Unsplit, a short call would leave SMs idle, and a small M would take the blame."""
+    kernels = members(lookup(OURS), problem, gpu, "forward", every=True)
+    ranked = [tiles for _, (_, tiles) in nearly_best(kernels, problem, gpu, "forward", math.inf)]
+
+    def widest(tile_q: int) -> Tiles:
+        most = min(tile_q, MOST_KEYS)
+        able = (tiles for tiles in ranked if tiles.tile_q == tile_q and tiles.tile_k <= most)
+        return max(able, key=lambda tiles: tiles.tile_k, default=Tiles(tile_q, most))
+
+    return list(map(widest, TILES))
+
+
+def _able(problem: Problem, gpu: Gpu, algorithm: str | None, tiles: Tiles | None) -> Cost | str:
     """The cost, or why it cannot run. As in `compare`, naive is the baseline even on a card
     for which iosim has no kernel."""
     try:
@@ -160,10 +183,3 @@ def _able(
     if algorithm == "naive" and cost.peak_memory_bytes <= gpu.hbm_bytes:
         return cost
     return why_unable(cost) or cost
-
-
-def _with_tile(problem: Problem, gpu: Gpu, tile_q: int) -> Cost | str:
-    for tile_k in TILE_KEYS:
-        if isinstance(found := _able(problem, gpu, None, (tile_q, tile_k)), Cost):
-            break
-    return found

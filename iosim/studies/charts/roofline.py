@@ -137,9 +137,10 @@ def tracks(curves: Curves) -> Lines:
     labels.append(Label(f"{number(peak)} TFLOP/s", (x.limits[1], peak), "above left"))
     return Lines(
         "Rooflines of HBM and L2, as the sequence grows",
-        over_length.subtitle(curves),
+        f"{over_length.subtitle(curves)}\nEach length has its own tiles. Hollow markers are at L2",
         "No call can lie above the ceiling of its level. Each line follows an algorithm from short "
-        "sequences to long ones, once by its HBM bytes and once by its L2 bytes. A marker's height "
+        "sequences to long ones, once by its HBM bytes and once by its L2 bytes. Naive turns back "
+        "where its scores outgrow L2, and tiled zigzags where its tiles change. A marker's height "
         "is measured. Its bytes are the counters' if they were read, and otherwise the model's.",
         x,
         y,

@@ -18,29 +18,54 @@ const size = (bytes, digits) => scaled(bytes, ["B", "kB", "MB", "GB", "TB", "PB"
 const duration = (us) => scaled(us, ["µs", "ms", "s"]);
 const short = (count) => (count % 2 ** 20 ? (count % 1024 ? whole(count) : `${count / 1024}k`) : `${count / 2 ** 20}M`);
 
-function unpack(side) {
+function unpack(side, place) {
   if (!Array.isArray(side)) return {refusal: explorer.texts[side]};
-  const [plan, limit, evidence, why, notes] = side.slice(0, 5).map((place) => explorer.texts[place]);
-  const [us, intensity, tflops, l2, hbm, l2Parts, hbmParts, sms, held] = side.slice(5);
-  return {plan, limit, evidence, why, notes, us, intensity, tflops, l2, hbm, parts: {l2: l2Parts, hbm: hbmParts}, sms, held};
+  const [plan, limit, evidence, notes] = side.slice(0, 4).map((text) => explorer.texts[text]);
+  const [whys, us, intensity, tflops, l2, hbm, l2Parts, hbmParts, sms, held] = side.slice(4);
+  return {place, plan, limit, evidence, notes, whys, us, intensity, tflops, l2, hbm, parts: {l2: l2Parts, hbm: hbmParts}, sms, held};
 }
 
 const callKey = ({n, d, heads, mask}) => `${n} ${d} ${heads} ${mask}`;
+const memory = () => (settings.m === "sm" ? explorer.cards[settings.gpu].m : settings.m);
+
+// Each side's plans, in the order in which M is offered them: the planner's own, then the fastest.
+function plansAt(where) {
+  const [naive, tiled] = explorer.views[`${callKey(where)} ${where.gpu}`].map((plans) => plans.map(unpack));
+  const [own, ...others] = tiled, fastest = others.filter((plan) => !plan.refusal).sort((a, b) => a.us - b.us);
+  return {naive, tiled: where.tile === "best" ? [own, ...fastest] : [tiled[explorer.axes.tile.indexOf(where.tile)]]};
+}
+
+// The first of a side's plans that fits in m, or why none can run.
+function fitting(name, plans, m) {
+  if (plans[0].refusal) return plans[0];
+  const {held, plan} = plans.reduce((least, other) => (other.held < least.held ? other : least));
+  return plans.find((each) => each.held <= m) ?? {refusal: `${name} needs an M of ${whole(held)} (${plan}).`};
+}
+
 function sidesAt(where) {
-  const [naive, ...tiled] = explorer.views[`${callKey(where)} ${where.gpu}`];
-  return {naive: unpack(naive), tiled: unpack(tiled[explorer.axes.tile.indexOf(where.tile)])};
+  const plans = plansAt(where);
+  return Object.fromEntries(SIDES.map((name) => [name, fitting(name, plans[name], memory())]));
 }
 
 function drawHeadline({naive, tiled}) {
-  const refused = tiled.refusal ? "Tiled" : naive.refusal ? "Naive" : "", gain = naive.us / tiled.us;
+  const reasons = [tiled.refusal, naive.refusal].filter(Boolean), gain = naive.us / tiled.us;
+  const refused = reasons.length > 1 ? "Neither can run." : `${tiled.refusal ? "Tiled" : "Naive"} attention cannot run.`;
   const change = gain >= 1 ? `${number(gain)}x faster` : `${number(1 / gain)}x slower`;
-  byId("speedup").textContent = refused ? `${refused} attention cannot run.` : `Tiled is predicted to be ${change}.`;
-  byId("speedup").className = refused ? "refused" : "";
-  const reasons = [tiled.refusal, naive.refusal?.replace(/^naive/, "Naive")].filter(Boolean);
-  byId("why").textContent = (reasons.join(" ") || tiled.why).replaceAll("`", "");
+  byId("speedup").textContent = reasons.length ? refused : `Tiled is predicted to be ${change}.`;
+  byId("speedup").className = reasons.length ? "refused" : "";
+  const why = reasons.map((text) => text[0].toUpperCase() + text.slice(1)).join(" ") || explorer.texts[tiled.whys[naive.place]];
+  byId("why").textContent = why.replaceAll("`", "");
   const able = tiled.refusal ? naive : tiled;
-  const evidence = able.refusal ? "" : `${EVIDENCE[able.evidence]} ${able.notes}`;
+  const weaker = Object.keys(EVIDENCE).findLast((kind) => kind === naive.evidence || kind === tiled.evidence);
+  const evidence = able.refusal ? "" : `${EVIDENCE[weaker]} ${able.notes}`;
   byId("notes").textContent = `All views: ${explorer.fixed}. ${evidence.replaceAll("`", "")}`;
+}
+
+function drawRoom(card) {
+  byId("room").textContent = `An SM of ${card.name} holds ${whole(card.m)} elements. ` + (
+    memory() > card.m ? "Its kernels cannot use more, so a larger M lowers only the minimum."
+    : memory() < card.m ? "A smaller M limits the tiles of each thread block, and times are still those of the real card."
+    : "Lower M, and automatic tiles shrink to fit.");
 }
 
 function drawHierarchy(sides, card) {
@@ -50,11 +75,12 @@ function drawHierarchy(sides, card) {
   for (const name of SIDES) {
     const side = sides[name], sms = byId(`${name}-sms`), lamps = sms.lastElementChild;
     byId(name).querySelector(".time").textContent = side.refusal ? "cannot run" : duration(side.us);
-    byId(name).querySelector(".plan").textContent = side.plan?.replace(/^naive, /, "three passes, ") ?? "";
+    byId(name).querySelector(".plan").textContent = side.plan ?? "";
     const count = Math.min(card.sms, 400), lit = Math.ceil(((side.sms ?? 0) * count) / card.sms);
     if (lamps.childElementCount !== count) lamps.innerHTML = "<i></i>".repeat(count);
     [...lamps.children].forEach((lamp, place) => lamp.classList.toggle("busy", place < lit));
     sms.querySelector("span").textContent = `${side.sms ?? 0} of ${card.sms} at work`;
+    sms.querySelector("small").textContent = side.refusal ? "" : `tiles hold ${whole(side.held)} elements`;
     sms.querySelector("mark").textContent = `limit: ${side.limit ?? ""}`;
     sms.classList.toggle("limit", !side.refusal && !["L2", "HBM"].includes(side.limit));
     for (const level of ["l2", "hbm"]) {
@@ -111,11 +137,17 @@ function powersOfTen(low, high, most) {
 }
 
 function drawRoofline(sides, card) {
-  const [left, right] = [4, 1e5], [low, high] = [0.4, 3.2 * Math.max(...Object.values(explorer.cards).map((c) => c.tflops))];
+  const overN = explorer.axes.n.map((n) => sidesAt({...settings, n}));
+  const able = (name) => overN.map((each) => each[name]).filter((side) => !side.refusal);
+  // The axes stay put, unless a point of a trail would fall off them.
+  const all = SIDES.flatMap(able), intensities = all.map((side) => side.intensity);
+  const [left, right] = [Math.min(6, ...intensities) / 1.5, Math.max(6e4, ...intensities) * 1.5];
+  const low = Math.min(0.6, ...all.map((side) => side.tflops)) / 1.5, high = 3.2 * Math.max(...Object.values(explorer.cards).map((c) => c.tflops));
+  const plain = (tick) => tick.toLocaleString("en-US");
   const plot = chart(
     "roofline",
-    {title: "FLOP for each byte through HBM", limits: [left, right], ticks: [10, 100, 1e3, 1e4], name: whole},
-    {title: "TFLOP/s", limits: [low, high], ticks: powersOfTen(low, high, 6), name: whole},
+    {title: "FLOP for each byte through HBM", limits: [left, right], ticks: powersOfTen(left, right / 2, 4), name: plain},
+    {title: "Useful TFLOP/s", limits: [low, high], ticks: powersOfTen(low, high, 6), name: plain},
   );
   const ridge = (1e3 * card.tflops) / card.gb_per_s;
   const roof = [[left, (left * card.tflops) / ridge], [ridge, card.tflops], [right, card.tflops]];
@@ -123,11 +155,7 @@ function drawRoofline(sides, card) {
   plot.line("edge", roof);
   plot.text(`peak ${number(card.tflops)}`, right / 1.3, card.tflops, "end");
   plot.text("HBM", ridge / 3.5, card.tflops / 3, "end");
-  const overN = explorer.axes.n.map((n) => sidesAt({...settings, n}));
-  for (const name of SIDES) {
-    const able = overN.map((each) => each[name]).filter((side) => !side.refusal);
-    plot.line(`trail ${name}`, able.map((side) => [side.intensity, side.tflops]));
-  }
+  for (const name of SIDES) plot.line(`trail ${name}`, able(name).map((side) => [side.intensity, side.tflops]));
   for (const name of SIDES) {
     const {refusal, intensity, tflops} = sides[name];
     if (!refusal) plot.mark(name, intensity, tflops);
@@ -135,14 +163,21 @@ function drawRoofline(sides, card) {
   }
 }
 
-function drawBound(sides, card) {
-  const {memories} = explorer, minimums = explorer.minimums[callKey(settings)];
-  const m = settings.m === "sm" ? card.m : settings.m, least = minimums[memories.indexOf(m)];
+// A side's bytes over M: level while one plan is chosen, with a step where another comes to fit.
+function stepsOverM(name, plans, end) {
+  const starts = plans[0].refusal ? [] : plans.map((plan) => plan.held).filter((held) => held <= end).sort((a, b) => a - b);
+  return starts.flatMap((start, place) => [start, starts[place + 1] ?? end].map((m) => [m, fitting(name, plans, start).l2]));
+}
+
+function drawBound(sides) {
+  const {memories} = explorer, plans = plansAt(settings), minimums = explorer.minimums[callKey(settings)];
+  const m = memory(), least = minimums[memories.indexOf(m)];
   const [left, right] = [memories[0], memories.at(-1)], low = minimums.at(-1) / 10;
-  const high = 3 * Math.max(minimums[0], ...SIDES.map((name) => sides[name].l2 ?? 0));
+  const steps = Object.fromEntries(SIDES.map((name) => [name, stepsOverM(name, plans[name], right)]));
+  const high = 3 * Math.max(minimums[0], ...Object.values(steps).flat().map(([, bytes]) => bytes));
   const plot = chart(
     "bound",
-    {title: "Fast memory M (elements)", limits: [left / 1.2, right * 1.2], ticks: [12, 15, 18, 21].map((power) => 2 ** power), name: short},
+    {title: "Fast memory M (elements)", limits: [left / 1.2, right * 1.2], ticks: [13, 16, 19, 22].map((power) => 2 ** power), name: short},
     {title: "Bytes between L2 and the SMs", limits: [low, high], ticks: powersOfTen(low, high, 6), name: (bytes) => size(bytes, whole)},
   );
   const curve = memories.map((each, place) => [each, minimums[place]]);
@@ -152,28 +187,26 @@ function drawBound(sides, card) {
   plot.line("here", [[m, least], [m, high]]);
   byId("least").textContent = `no schedule moves less than ${size(least)}`;
   for (const name of SIDES) {
-    const {refusal, l2, held} = sides[name], fits = held <= m;
-    if (held <= right) plot.line(`level-line ${name}`, [[held, l2], [right, l2]]);
-    if (fits) plot.mark(name, m, l2);
-    const distance = byId(`${name}-distance`);
-    distance.className = refusal || fits ? "" : "refused";
-    distance.textContent = refusal ? `${name} cannot run`
-      : fits ? `${name}: ${number(l2 / least)}x the minimum` : `${name} does not fit: its tiles need ${whole(held)}`;
+    const {refusal, l2} = sides[name];
+    plot.line(`level-line ${name}`, steps[name]);
+    if (!refusal) plot.mark(name, m, l2);
+    byId(`${name}-distance`).textContent = refusal ? `${name} cannot run` : `${name}: ${number(l2 / least)}x the minimum`;
   }
 }
 
 function drawExplorer() {
   const sides = sidesAt(settings), card = explorer.cards[settings.gpu];
   drawRoofline(sides, card);
-  drawBound(sides, card);
+  drawBound(sides);
   drawHeadline(sides);
+  drawRoom(card);
   drawHierarchy(sides, card);
 }
 
 function settingInWords(name, value) {
   if (name === "gpu") return explorer.cards[value].name;
   if (name === "mask") return value === "window" ? `window of ${whole(explorer.window)}` : value;
-  if (name === "tile") return value === "best" ? "the fastest" : `${value} queries`;
+  if (name === "tile") return value === "best" ? "automatic" : `${value} queries`;
   if (name === "m") return value === "sm" ? `${short(explorer.cards[settings.gpu].m)} (SM)` : short(value);
   return whole(value);
 }

@@ -47,6 +47,7 @@ function drawStep() {
   byId("transfers").textContent = transfers(step);
   byId("moved").textContent = `${step.loaded} loaded, ${step.stored} stored`;
   byId("held").textContent = step.held;
+  byId("held-what").textContent = step.tiles.S && step.tiles.P ? "elements: S, and P drawn over it" : "elements";
   const totals = Object.fromEntries(SIDES.map((name) => [name, transfers(runOf(name).at(-1))]));
   for (const name of SIDES) {
     const [words, bar] = byId(`${name}-total`).children;
