@@ -23,6 +23,7 @@ _precompiled: set[tuple[str, _Macros, str]] = set()  # which need no thread to b
 
 class Compiled(NamedTuple):
     cubin: bytes
+    ptx: bytes
     log: str  # with the assembler's report of registers and spills
 
 
@@ -44,7 +45,8 @@ def compile_kernel(kernel: str, defines: Mapping[str, int], arch: str) -> Compil
     try:
         nvrtc.compileProgram(program, options)
         # CuPy takes the binary's last byte for the end of a string, and drops it.
-        return Compiled(nvrtc.getCUBIN(program) + b"\0", nvrtc.getProgramLog(program))
+        binary = nvrtc.getCUBIN(program) + b"\0"
+        return Compiled(binary, nvrtc.getPTX(program), nvrtc.getProgramLog(program))
     except nvrtc.NVRTCError as error:
         log = nvrtc.getProgramLog(program).strip()
         raise CheckError(f"{kernel}.cu does not compile for {arch}: {log or error}") from None

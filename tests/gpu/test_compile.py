@@ -11,6 +11,7 @@ from iosim.core.masks import BlockMask
 from iosim.core.problem import Problem
 from iosim.gpu import compiler, launch, sources
 from iosim.hardware.datasheet import load_gpu
+from tests.gpu.early_start import accesses_before_waiting
 
 
 @pytest.fixture(autouse=True)
@@ -36,6 +37,9 @@ def logs(wanted):
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         compiled = list(pool.map(lambda one: compiler.compile_kernel(*one), distinct))
     assert all(result.cubin.startswith(b"\x7fELF") for result in compiled)
+    for (kernel, macros, arch), result in zip(distinct, compiled, strict=True):
+        if int(re.sub(r"\D", "", arch)) >= 90 and kernel != "random_normal":  # CuPy launches that
+            assert accesses_before_waiting(result.ptx) == [], (kernel, macros)
     return [(one, result.log) for one, result in zip(distinct, compiled, strict=True)]
 
 
@@ -97,6 +101,12 @@ def test_ranges_and_a_soft_cap_compile_in_both_passes(card, name, d):
     wanted = builds(card, name, large(d, pass_="both", softcap=30), {"RANGES": 1})
     for one, log in logs(wanted):
         assert "Performance Loss" not in log, one
+
+
+@pytest.mark.parametrize("name", ["flash2", "flash3"])
+def test_a_kernel_that_does_not_wait_for_the_one_ahead_is_noticed(name):
+    ptx = compiler.compile_kernel(*builds("h100", name, large(64))[0]).ptx
+    assert accesses_before_waiting(ptx.replace(b"griddepcontrol.wait;", b""))
 
 
 def test_tallying_and_ablated_builds_compile():

@@ -19,6 +19,7 @@ from iosim.gpu.tally import tally
 from iosim.hardware.datasheet import load_gpu
 from iosim.perf.traffic import tensor_traffic
 from iosim.sim.recurrence import Sequence, drawn, recurrence
+from tests.gpu.early_start import accesses_before_waiting
 
 USUAL = {"d": 128, "heads": 4, "kv_heads": 2, "dtype": "bf16", "linear": "gated-delta"}
 RAGGED = {"n": 197, "n_kv": 300, "batch": 2}
@@ -60,9 +61,10 @@ def test_every_kernel_compiles_with_its_products_side_by_side(card):
     assert {name for name, _ in builds} == {p.stem for p in sources.KERNELS.glob("linear_*.cu")}
     for one in builds if card == "h100" else list(builds)[3:5]:
         arch = compiler.architecture(load_gpu(card).compute_capability)
-        log = compiler.compile_kernel(*one, arch).log
+        _, ptx, log = compiler.compile_kernel(*one, arch)
         assert int(re.findall(r"(\d+) bytes spill stores", log)[0]) <= 32, one
         assert not re.search("Performance Loss|wait is injected", log), one
+        assert card != "h100" or accesses_before_waiting(ptx) == [], one
 
 
 @pytest.mark.gpu
