@@ -5,7 +5,7 @@ a query ask for its rows together, and all but one of them hit.
 """
 
 from collections.abc import Iterator
-from math import log
+from math import ceil, log
 
 from iosim.core.gather import Gather
 from iosim.core.masks import Mask
@@ -29,7 +29,8 @@ def reloads(
 
 def _gaps(gather: Gather, mask: Mask) -> list[tuple[float, float, float]]:
     """Shares of the repeated loads, each with the queries since the row's last load, and the
-    different rows that those chose. A row that is kept has a gap of one query."""
+    different rows that those chose. A row that is kept has a gap of one query, and one that is
+    drawn again has missed a whole number of them, at least one."""
     top_k, found = min(gather.top_k, mask.n_kv), []
     for stretch in range(_STRETCHES):
         before = (mask.n - 1) * (stretch + 0.5) / _STRETCHES
@@ -39,7 +40,7 @@ def _gaps(gather: Gather, mask: Mask) -> list[tuple[float, float, float]]:
         seen = 1 - gather.passed_over(others, before) if drawn else 0.0
         for point in range(_GAPS if seen else 0):
             share = seen * (point + 0.5) / _GAPS  # of the other keys, drawn since
-            gap = log(1 - share) / log(1 - drawn / others) if drawn < others else 0.0
-            found.append((drawn * seen / _GAPS, gap + 1, top_k + others * share))
+            missed = ceil(log(1 - share) / log(1 - drawn / others)) if drawn < others else 1
+            found.append((drawn * seen / _GAPS, missed + 1, top_k + others * share))
     total = sum(loads for loads, _, _ in found)
     return [(loads / total, gap, rows) for loads, gap, rows in found]

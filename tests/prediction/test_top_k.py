@@ -117,6 +117,24 @@ def test_gathered_bytes_are_those_of_an_lru_cache(n, n_kv, overlap, causal):
     assert keys.hbm_read_bytes / 4096 == pytest.approx(misses, rel=0.25 if n_kv < 2000 else 0.1)
 
 
+@pytest.mark.parametrize("overlap", [0, 0.4, 0.9])
+@pytest.mark.parametrize(("keys", "n_kv"), [(128, 225), (128, 300), (192, 225), (192, 500)])
+def test_keys_that_nearly_fill_two_partitions_miss_as_in_an_lru_cache(keys, n_kv, overlap):
+    """The cache has room for 250 keys. Each partition copies those that its SMs read. The
+    model's lines leave by degrees, so near the capacity it misses up to a third more."""
+    problem = Problem(150, 2048, n_kv=n_kv, d_v=64, latent=True, top_k=keys, overlap=overlap)
+    rng, cache, misses = np.random.default_rng(0), OrderedDict(), 0
+    for chosen in top_k.drawn(problem.gather, problem.sequences[0][0], keys, rng):
+        for key, side in zip(rng.permutation(chosen), rng.integers(2, size=keys), strict=True):
+            misses += (key, 0) not in cache and (key, 1) not in cache
+            cache[key, side] = cache.pop((key, side), None)
+            if len(cache) > 250:
+                cache.popitem(last=False)
+    gpu = changed(load_gpu("h100"), [f"l2_bytes={250 * 4096}"])
+    (found,) = (t for t in iosim.predict(problem, gpu, "flash-mla").tensors if t.name == "K")
+    assert found.hbm_read_bytes / 4096 == pytest.approx(misses, rel=0.35)
+
+
 def test_less_overlap_costs_more_and_only_the_timed_one_is_fitted():
     costs = [
         iosim.predict(Problem(2048, n_kv=2**17, **LAYER, overlap=overlap), "h100")
