@@ -49,6 +49,28 @@ def test_only_the_staged_schedule_moves_a_state_for_each_chunk():
     assert tiled.hbm_bytes < 1.6 * tiled.compulsory_bytes
 
 
+def test_the_fused_backward_pass_is_two_scans_where_no_sums_are_shared():
+    """Backwards, Q, K, V and dO give dK and dV. Forwards, K, V and dO give dQ."""
+    problem = replace(LAYER, kv_heads=32, linear="plain", pass_="backward")
+    naive, tiled = (iosim.predict(problem, "h100", name) for name in ("naive", "tiled"))
+    ten_tensors = 10 * TOKENS * 32 * 128 * 2
+    assert tiled.textbook_bytes == tiled.l2_read_bytes + tiled.l2_write_bytes == ten_tensors
+    assert tiled.hbm_bytes < 0.6 * naive.hbm_bytes
+
+
+@pytest.mark.parametrize("rule", ["plain", "mamba2", "gated-delta", "kda"])
+@pytest.mark.parametrize("kv_heads", [16, 32])
+def test_a_backward_pass_writes_every_gradient(rule, kv_heads):
+    problem = replace(LAYER, kv_heads=kv_heads, linear=rule, pass_="backward")
+    gates = {"plain": 0, "mamba2": 1, "gated-delta": 2, "kda": 129}[rule]
+    for algorithm, columns in (("naive", 64), ("tiled", 64), ("tiled", 128)):
+        cost = iosim.predict(problem, "h100", algorithm, tiles=(columns, 32))
+        written = {tensor.name: tensor.l2_write_bytes / TOKENS for tensor in cost.tensors}
+        assert written["dQ"] == written["dK"] == kv_heads * 128 * 2
+        assert written["dV"] == 32 * 128 * 2
+        assert written.get("dg", 0) + written.get("dbeta", 0) >= 32 * gates * 4
+
+
 def test_a_longer_chunk_trades_flops_for_bytes():
     short, long = (iosim.predict(LAYER, "h100", "naive", tiles=(32, c)) for c in (32, 128))
     assert short.executed_flops < long.executed_flops

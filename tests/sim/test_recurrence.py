@@ -69,8 +69,9 @@ def test_any_tiling_gives_the_recurrence_and_the_closed_forms(seed):
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("algorithm", ["naive", "tiled", "fla", "fla-sglang"])
 @pytest.mark.parametrize("shape", [{"n": 150, "batch": 2}, {"lengths": [70, 1, 200]}, {"n": 1}])
-def test_both_passes_are_counted_as_the_closed_forms_say(rule, algorithm, shape):
-    problem = Problem(**shape, d=64, d_v=96, heads=4, kv_heads=2, linear=rule, pass_="both")
+@pytest.mark.parametrize("heads", [{"d_v": 96, "kv_heads": 2}, {"d_v": 48}])
+def test_both_passes_are_counted_as_the_closed_forms_say(rule, algorithm, shape, heads):
+    problem = Problem(**shape, **heads, d=64, heads=4, linear=rule, pass_="both")
     result = iosim.simulate(problem, "h100", algorithm)
     assert result.tensors == result.closed_form
     assert result.max_error is None

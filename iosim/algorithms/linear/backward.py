@@ -2,8 +2,11 @@
 
 The state's gradient runs from the last token to the first, and dQ and dK need the state itself,
 which runs the other way. The staged schedule stores both for every chunk. The fused one takes the
-terms of each in a scan of their own, and adds them up in L2.
+terms of each in a scan of their own. Where work tiles share a token's dQ and dK, because each has
+only some of the state's columns or one of a group's heads, they add them up in L2.
 """
+
+from collections.abc import Iterable
 
 from iosim.algorithms.linear import forward
 from iosim.algorithms.linear.launches import (
@@ -62,22 +65,32 @@ def staged(problem: Problem, gpu: Gpu, tiles: Tiles) -> tuple[Launch, ...]:
 
 
 def fused(problem: Problem, gpu: Gpu, tiles: Tiles) -> tuple[Launch, ...]:
-    t, delta, chunk = tensors(problem), rule_of(problem).delta, tiles.tile_k
-    tiling = forward.scan_tiling(problem, gpu, tiles)
+    t, rule, chunk = tensors(problem), rule_of(problem), tiles.tile_k
+    tiling, delta = forward.scan_tiling(problem, gpu, tiles), rule.delta
     dq_sum, dk_sum = (d.copy(f"{d.name}_sum")._replace(element_bytes=4) for d in (t.dq, t.dk))
     first = load(*t.first)
     written = forward.updates("written values", "", problem, tiling, t.u)._replace(prologue=first)
-    loads = (t.q, t.k, t.u, t.do, *t.g, *t.beta, *(t.v, t.dv) * delta)
-    sums = [Move("add", each) for each in (dq_sum, *(dk_sum,) * delta, *t.d_gates)]
+    loads = (*(t.q,) * rule.decays, t.k, t.u, t.do, *t.g, *t.beta, *(t.v, t.dv) * delta)
     gemms = Gemms(with_state=2 + delta, of_keys=1 + 2 * delta, of_values=1 + delta)
     each = work(problem, tiling, gemms, forward.decay_count(problem, chunk, scores=True))
-    gradients = scan("gradients", "", problem, tiling, loads, sums, each)._replace(prologue=first)
+
+    def scans(of_dk: Move, results: Iterable[Move], *more: Tensor) -> tuple[Launch, ...]:
+        gradients = scan("gradients", "", problem, tiling, (*loads, *more), results, each)
+        return _as_backward(
+            *forward.solve(problem, chunk),
+            *(written,) * delta,
+            _reverse(problem, tiling, of_dk, t.u),
+            useful(problem, gradients._replace(prologue=first), passes=2),
+        )
+
+    if tiles.tile_q >= problem.d_v and problem.group == 1:
+        # With the delta rule, each scan has a part of dK, and the second finishes it.
+        results = store(t.dq, *(t.dk,) * delta, *t.d_gates)
+        return scans(Move("store", dk_sum if delta else t.dk), results, *(dk_sum,) * delta)
+    sums = [Move("add", each) for each in (dq_sum, *(dk_sum,) * delta, *t.d_gates)]
     clear = elementwise("clear", problem, (), (dq_sum, dk_sum, *t.d_gates))
     return _as_backward(
         clear._replace(heads_per_tile=problem.group),
-        *forward.solve(problem, chunk),
-        *(written,) * delta,
-        _reverse(problem, tiling, Move("add", dk_sum), t.u),
-        useful(problem, gradients, passes=2),
+        *scans(Move("add", dk_sum), sums),
         elementwise("finish dQ and dK", problem, (dq_sum, dk_sum), (t.dq, t.dk)),
     )

@@ -13,6 +13,7 @@ from iosim.core.problem import Problem
 from iosim.hardware.datasheet import Gpu, load_gpu
 
 Stages = Callable[[Problem, Gpu, Tiles], tuple[Launch, ...]]
+Shortlist = Callable[[Problem, Gpu], Sequence[Tiles]]
 
 CHUNKED, STEPPED = Tiles(64, 64), (Tiles(32, 1), Tiles(16, 1))  # what the CUDA sources are for
 _COLUMNS, _CHUNKS = (64, 32, 16, 128), (64, 32, 16, 128, 256)
@@ -55,6 +56,11 @@ def _shortlist(problem: Problem, gpu: Gpu) -> Sequence[Tiles]:
     return [CHUNKED, *(CHUNKED._replace(splits=n) for n in sorted(counts) if n >= passes)]
 
 
+def _backward_shortlist(problem: Problem, gpu: Gpu) -> Sequence[Tiles]:
+    """A work tile with a whole state shares fewer sums, but leaves fewer to fill the card."""
+    return [CHUNKED, *(Tiles(128, chunk) for chunk in (64, 32) if problem.d_v > CHUNKED.tile_q)]
+
+
 def _why_unbuilt(problem: Problem, tiles: Tiles, pass_: str = "forward") -> str | None:
     widest = 256 if tiles.tile_k == 1 else 128
     lacking = {
@@ -75,7 +81,9 @@ def textbook(stages: Stages, problem: Problem, tiles: Tiles) -> tuple[Launch, ..
     return stages(problem, load_gpu("h100"), Tiles(problem.d_v, tiles.tile_k))
 
 
-def _method(stages: Stages, pass_: str, fused: bool = False) -> Method:
+def _method(
+    stages: Stages, pass_: str, shortlist: Shortlist | None = None, fused: bool = False
+) -> Method:
     return Method(
         stages,
         partial(textbook, stages),
@@ -83,11 +91,12 @@ def _method(stages: Stages, pass_: str, fused: bool = False) -> Method:
         partial(_why_invalid, fused=fused),
         _shared_bytes,
         preferred=lambda problem, gpu: _sizes(problem),
-        shortlist=_shortlist if fused else None,
+        shortlist=shortlist,
         why_unbuilt=partial(_why_unbuilt, pass_=pass_),
     )
 
 
-STAGED, FUSED = _method(forward.staged, "forward"), _method(forward.fused, "forward", fused=True)
+STAGED = _method(forward.staged, "forward")
+FUSED = _method(forward.fused, "forward", _shortlist, fused=True)
 STAGED_BACKWARD = _method(backward.staged, "backward")
-FUSED_BACKWARD = _method(backward.fused, "backward")
+FUSED_BACKWARD = _method(backward.fused, "backward", _backward_shortlist)
