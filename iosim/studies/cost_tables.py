@@ -88,9 +88,12 @@ def comparison_screen(comparison: Comparison) -> list[str]:
 
 
 def _with_side(note: str, comparison: Comparison) -> str:
-    """A kernel's note speaks of "this kernel", so beside another it must say whose it is."""
-    whose = [name for name, side in comparison.algorithms.items() if note in side.cost.notes]
-    return f"({whose[0]}) {note}" if len(whose) == 1 else note
+    """A kernel's note may speak of "this kernel", so beside another it must say whose it is."""
+    whose = {name: s.cost for name, s in comparison.algorithms.items() if note in s.cost.notes}
+    if len(whose) != 1:
+        return note
+    ((name, cost),) = whose.items()
+    return note if cost.schedule.algorithm in note else f"({name}) {note}"
 
 
 def _first_remarks(remarks: Sequence[str], kept: int) -> str:

@@ -275,3 +275,10 @@ def test_long_work_says_that_it_goes_on(cli, card, monkeypatch):
 def test_a_warm_l2_is_named_and_gets_no_headline_ratio_to_almost_nothing(cli):
     text = cli("compare --n 2048 --d 128 --heads 2 --gpu h100 --no-measure --warm-l2").out
     assert "fp16, warm L2, forward" in text and re.search(r"^through HBM.*B$", text, re.M)
+
+
+def test_a_note_about_one_side_says_which(cli):
+    flags = "--linear plain --n 4096 --d 128 --heads 32 --pass both --gpu h100 --details"
+    lines = cli(f"compare {flags} --no-measure").out.splitlines()
+    assert any(line.startswith("(naive) The constants rest on") for line in lines)
+    assert any(line.startswith("No backward pass of linear-fused") for line in lines)
