@@ -13,7 +13,6 @@ import typer
 from iosim import __version__
 from iosim.app import output
 from iosim.errors import CheckError, InputError
-from iosim.render import terminal
 
 # As the README groups them. Each is the `command` of the module of that name in this folder.
 PANELS = {
@@ -141,5 +140,5 @@ def _stand_in_for_closed_streams() -> None:
 
 
 def _fail(error: object, status: int) -> int:
-    print("error:", terminal.safe(output.with_flags(str(error))), file=sys.stderr)
+    output.error(str(error))
     return status

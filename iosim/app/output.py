@@ -78,9 +78,18 @@ def draw(charts: Sequence["Chart"], out: Path, force: bool) -> None:
 def note(message: str) -> None:
     """Work goes on if nobody reads its notes any more."""
     try:
-        print(terminal.paragraph(with_flags(message)), file=sys.stderr)
+        _write_line(terminal.paragraph(with_flags(message)))
     except OSError:
         drop(sys.stderr)
+
+
+def error(message: str) -> None:
+    _write_line("error: " + terminal.safe(with_flags(message)))
+
+
+def _write_line(text: str) -> None:
+    """In one write, where `print` makes two, so that another thread's line cannot land in it."""
+    print(text + "\n", end="", file=sys.stderr)
 
 
 def drop(stream: TextIO) -> None:

@@ -272,6 +272,15 @@ def test_long_work_says_that_it_goes_on(cli, card, monkeypatch):
     assert "Comparing: 0 s so far" in cli(f"compare {SHAPE}").err
 
 
+@pytest.mark.parametrize("say", [output.note, output.error])
+def test_a_line_is_one_write_so_that_progress_from_another_thread_cannot_split_it(say, monkeypatch):
+    written = []
+    monkeypatch.setattr("sys.stderr", SimpleNamespace(write=written.append))
+    say("Drawing: 1 of 2")
+    (line,) = filter(None, written)
+    assert line.endswith("Drawing: 1 of 2\n")
+
+
 def test_a_warm_l2_is_named_and_gets_no_headline_ratio_to_almost_nothing(cli):
     text = cli("compare --n 2048 --d 128 --heads 2 --gpu h100 --no-measure --warm-l2").out
     assert "fp16, warm L2, forward" in text and re.search(r"^through HBM.*B$", text, re.M)
