@@ -74,6 +74,15 @@ def test_it_uses_only_the_public_surface_and_names_no_local_path(path):
     assert not re.search(r"(^|[\s'\"(])/\w+/", text)
 
 
+@each_notebook
+def test_a_lesson_that_reads_the_clone_says_so_elsewhere(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    readers = [cell for cell in code_cells(read(path)) if "benchmarks" in cell.source]
+    for cell in readers[:1]:
+        with pytest.raises(FileNotFoundError, match="Open it in a clone"):
+            exec(cell.source, {})
+
+
 def run_the_first_lesson():
     """Its code without Jupyter. Gives its first result, and the legend of its last chart."""
     from matplotlib import pyplot
