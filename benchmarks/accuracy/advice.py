@@ -11,8 +11,8 @@ Recorded on an H100, following the advice for cuDNN. Times are in microseconds.
     case                                              step  promised  measured  difference
     eager GPT-2 medium, inference                    4,072     2,044     2,117         +4%
     eager GPT-2 medium, training                    10,946     4,370     4,722         +8%
-    padded BERT-large, efficient backend, inference  2,837       358       394        +10%
-    padded BERT-base, efficient backend, training    7,641     1,607     1,694         +5%
+    padded BERT-large, efficient backend, inference  2,837       439       394        -10%
+    padded BERT-base, efficient backend, training    7,641     1,514     1,694        +12%
     Llama with repeated KV heads, prefill           15,339       768       775         +1%
     Llama with repeated KV heads, decode             1,462       700       697         +0%
 """
