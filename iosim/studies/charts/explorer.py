@@ -32,7 +32,7 @@ TILES = (16, 32, 64, 128, 256)  # queries
 MOST_KEYS = 64  # in such a tile, which is also no wider than it is tall
 SMALL_NAIVE = Tiles(32, 32)  # for an M that has no room for naive's usual tiles
 MEMORIES = tuple(2**power for power in range(12, 23))
-CARDS = ("a100-80gb", "rtx4090", "h100", "h200")
+CARDS = ("a100-80gb", "rtx4090", "h100")  # and the report's own. Each takes two seconds more
 WINDOW = 1024
 # Flows are drawn in three parts: these two, and all other tensors.
 _PARTS = {"S": 0, "P": 0, "K": 1, "V": 1}
