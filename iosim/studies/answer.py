@@ -54,10 +54,17 @@ def _how_much(comparison: Comparison) -> str:
     subject = f"{second.capitalize()} attention"
     if _second_name(comparison) != second:
         subject = _second_name(comparison)
-    return f"{subject} is {_faster(predicted)} than {first} ({sources})."
+    joint = "as" if _is_a_tie(predicted) else "than"
+    return f"{subject} is {_faster(predicted)} {joint} {first} ({sources})."
+
+
+def _is_a_tie(speedup: float) -> bool:
+    return times(max(speedup, 1 / speedup)) == times(1.0)
 
 
 def _faster(speedup: float) -> str:
+    if _is_a_tie(speedup):
+        return "as fast"
     return f"{times(speedup)} faster" if speedup >= 1 else f"{times(1 / speedup)} slower"
 
 

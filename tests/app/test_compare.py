@@ -12,6 +12,7 @@ import iosim
 from iosim.app import output
 from iosim.gpu import counters, sources
 from iosim.hardware.datasheet import load_gpu, write_gpu
+from iosim.studies.answer import answer
 from iosim.studies.cost_tables import comparison_sheet
 from iosim.studies.explain import explain_comparison
 
@@ -158,6 +159,11 @@ def test_it_leads_with_the_answer(cli, no_gpu, flags, why):
     factor, word = re.match(r"Tiled attention is ([\d.]+)x (faster|slower)", first).groups()
     assert float(factor) == pytest.approx(gain if word == "faster" else 1 / gain, rel=0.01)
     assert why in first
+
+
+def test_a_tie_is_neither_faster_nor_slower(no_gpu, recordings):
+    comparison = iosim.compare(iosim.Problem(n=4096, d=128), gpu="h100", measure=False)
+    assert "is as fast as naive (" in answer(replace(comparison, naive=comparison.tiled))
 
 
 @pytest.mark.parametrize("seed", range(24))

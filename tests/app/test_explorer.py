@@ -153,6 +153,18 @@ def check_against_predict(page, cli, view, naive, tiled):
     assert page.inner_text("#speedup").endswith("faster." if gain >= 1 else "slower.")
 
 
+@pytest.mark.parametrize("tiled_us", [0.999, 1.001])
+def test_a_near_tie_is_neither_faster_nor_slower(page, tiled_us):
+    page.evaluate(
+        """(us) => {
+          const {naive, tiled} = sidesAt(settings);
+          drawHeadline({naive: {...naive, us: 1}, tiled: {...tiled, us}});
+        }""",
+        tiled_us,
+    )
+    assert page.inner_text("#speedup") == "Tiled is predicted to be as fast as naive."
+
+
 def test_each_control_is_reached_and_changes_the_view_by_keyboard(page):
     page.focus("#n")
     for name in ("n", "d", "tile", "m", "gpu", "mask", "heads", "order", "rows", "hide", "step"):

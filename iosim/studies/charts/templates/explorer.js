@@ -50,7 +50,8 @@ function sidesAt(where) {
 function drawHeadline({naive, tiled}) {
   const reasons = [tiled.refusal, naive.refusal].filter(Boolean), gain = naive.us / tiled.us;
   const refused = reasons.length > 1 ? "Neither can run." : `${tiled.refusal ? "Tiled" : "Naive"} attention cannot run.`;
-  const change = gain >= 1 ? `${number(gain)}x faster` : `${number(1 / gain)}x slower`;
+  const factor = number(Math.max(gain, 1 / gain));
+  const change = factor === number(1) ? "as fast as naive" : `${factor}x ${gain > 1 ? "faster" : "slower"}`;
   byId("speedup").textContent = reasons.length ? refused : `Tiled is predicted to be ${change}.`;
   byId("speedup").className = reasons.length ? "refused" : "";
   const why = reasons.map((text) => text[0].toUpperCase() + text.slice(1)).join(" ") || explorer.texts[tiled.whys[naive.place]];
