@@ -91,15 +91,16 @@ def _source_lines(ptx: str) -> dict[tuple[str, int], Iterator[int]]:
     return {key: cycle(sorted(lines)) for key, lines in found.items()}
 
 
+def _output_of(*command: str | Path) -> str:
+    """Without its warnings: Triton 3.8's nvdisasm warns of the format of every kernel's file."""
+    return subprocess.run(command, capture_output=True, check=True, text=True).stdout
+
+
 def _read_sass(cubin: bytes, ptx: str) -> MachineCode:
     with tempfile.TemporaryDirectory(prefix="iosim-") as folder:
         (path := Path(folder) / "kernel.cubin").write_bytes(cubin)
-        usage = subprocess.check_output(
-            [knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True
-        )
-        text = subprocess.check_output(
-            [knobs.nvidia.nvdisasm.path, "-c", "-g", "-hex", path], text=True
-        )
+        usage = _output_of(knobs.nvidia.cuobjdump.path, "-res-usage", path)
+        text = _output_of(knobs.nvidia.nvdisasm.path, "-c", "-g", "-hex", path)
     code = MachineCode(_most(r"REG:(\d+)", usage), _most(r"STACK:(\d+)", usage), [], {})
     place, scoreboards, true_lines = Place(), _Scoreboards(), _source_lines(ptx)
     for line in text.splitlines():

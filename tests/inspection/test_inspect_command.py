@@ -26,6 +26,18 @@ def line_of(text):
     return next(i for i, line in enumerate(FILE.read_text().splitlines(), 1) if text in line)
 
 
+def test_the_disassemblers_warnings_do_not_reach_the_user(tmp_path, monkeypatch, capfd):
+    noisy, ran = tmp_path / "nvdisasm", tmp_path / "ran"
+    real = triton.knobs.nvidia.nvdisasm.path
+    noisy.write_text(
+        f'#!/bin/sh\n[ "$1" = -c ] && touch "{ran}" && echo "old format" >&2\nexec "{real}" "$@"\n'
+    )
+    noisy.chmod(0o755)
+    monkeypatch.setenv("TRITON_NVDISASM_PATH", str(noisy))
+    inspect(runpy.run_path(str(FILE))["twice"])
+    assert ran.exists() and "old format" not in capfd.readouterr().err
+
+
 def test_launches_share_l2_and_pytorchs_work_is_named(run):
     result = run("twice", "--json")
     first, second = result.json["launches"]
