@@ -38,7 +38,8 @@ DEVICE void start_piece(Fragment<64>& piece, Storage& shared, const Keys& k, u32
 
 DEVICE void hand_over(Storage& shared, const Fragment<64>& piece, u32 item, int consumer) {
   Barrier& full = shared.dq_ring.claim(2 * item + consumer);
-  UNROLL for (int e = 0; e < 4; e++) {
+  const bool is_padding = D % 64 && 64 * piece_column(consumer) + 16 * warp_in_group() >= D;
+  UNROLL for (int e = 0; e < 4 && !is_padding; e++) {
     const int column = 16 * warp_in_group() + quad() + e / 2 * 8;
     const u32 first = shared.dq[consumer].at(2 * lane_in_quad() + e % 2, 4 * column);
     UNROLL for (int j = 0; j < 8; j++)  // eight queries further each time
@@ -138,11 +139,12 @@ KERNEL backward_hopper(const __grid_constant__ Shape shape, const __grid_constan
                        const Tensor<4> delta, const __grid_constant__ MappedTensor<4> dq_sum,
                        const KeyGradient dk, const KeyGradient dv) {
   Storage& shared = shared_as<Storage>();
-  if (threadIdx.x == 0) {
-    shared.stream.init(1);
+  shared.stream.init(shape, 1);
+  if (sets_up(1)) {
     for (Barrier& pooled : shared.pooled) pooled.init(CONSUMER_WARPS);
     shared.dq_ring.init(4, 1);
   }
+  shared.clear_padding();
   take_roles<24>(
       [&](int job) {
         if (job == 0 && elected()) load_queries(shared, shared.stream, shape, q, d_out);

@@ -98,7 +98,9 @@ KERNEL backward_keys(const __grid_constant__ Shape shape, const __grid_constant_
                      const __grid_constant__ Input d_out, const Tensor<4> lse,
                      const Tensor<4> delta, const KeyGradient dk, const KeyGradient dv) {
   Storage& shared = shared_as<Storage>();
-  if (threadIdx.x == 0) shared.stream.init(0), shared.p_ring.init(WARPGROUP, 4);
+  shared.stream.init(shape, 0);
+  if (sets_up(1)) shared.p_ring.init(WARPGROUP, 4);
+  shared.clear_padding();
   take_roles<40>(
       [&](int job) {
         if (job == 0 && elected()) load_queries(shared, shared.stream, shape, q, d_out);

@@ -9,6 +9,11 @@ constexpr int KEY_STAGES = D <= 64 ? 2 : 1;  // narrow work tiles are short, and
 struct Tiles {
   Panels<TILE_K, 2 * D> k[KEY_STAGES], v[KEY_STAGES];
   Panels<TILE_Q, 2 * D> q[STAGES], d_out[STAGES];
+
+  DEVICE void clear_padding() {
+    UNROLL for (int i = 0; i < KEY_STAGES; i++) k[i].clear_padding(), v[i].clear_padding();
+    UNROLL for (int i = 0; i < STAGES; i++) q[i].clear_padding(), d_out[i].clear_padding();
+  }
 };
 
 // One number for each query of a tile, so ordered that a lane reads four of its own at once.
@@ -46,10 +51,11 @@ struct Stream {
   Ring<STAGES, EVERY_LANE> ring;
   WorkQueue queue;
 
-  DEVICE void init(int other_followers) {
+  DEVICE void init(const Shape& shape, int other_followers) {
+    queue.init(shape, CONSUMER_WARPS + 2 + other_followers);
+    if (!sets_up(0)) return;
     key_ring.init(2, CONSUMER_WARPS);
     ring.init(2 + 32, CONSUMER_WARPS);  // two tiles, and each lane's statistics
-    queue.init(CONSUMER_WARPS + 2 + other_followers);
   }
 };
 

@@ -109,11 +109,14 @@ KERNEL backward_queries(const __grid_constant__ Shape shape, const __grid_consta
                         const Tensor<4> delta, const __grid_constant__ Input k,
                         const __grid_constant__ Input v, const Tensor<> dq) {
   Storage& shared = shared_as<Storage>();
-  if (threadIdx.x == 0) {
+  shared.queue.init(shape, CONSUMER_WARPS + 2);
+  if (sets_up(0)) {
     shared.q_ring.init(2, CONSUMER_WARPS);
     shared.k_ring.init(1, CONSUMER_WARPS), shared.v_ring.init(1, CONSUMER_WARPS);
-    shared.queue.init(CONSUMER_WARPS + 2);
   }
+  shared.q.clear_padding(), shared.d_out.clear_padding();
+  UNROLL for (Keys& tile : shared.k) tile.clear_padding();
+  UNROLL for (Keys& tile : shared.v) tile.clear_padding();
   take_roles<40>([&](int job) { produce(shared, shape, q, d_out, k, v, job); },
                  [&](int consumer) { consume(shared, shape, lse, delta, dq, consumer); });
 }

@@ -19,7 +19,7 @@ DEVICE u32 in_block(const void* own, int block) {
 }
 
 // One block's part of a row of O.
-struct Part { uint4 chunks[D_V / 8]; float log_sum; };
+struct alignas(16) Part { u32 pairs[D_V / 2]; float log_sum; };
 
 // A Part in its owner's memory, which can be stored to as a Matrix can. The owner's barrier counts
 // the bytes as they land.
@@ -32,6 +32,11 @@ struct RemotePart {
   DEVICE void send(int byte, u32 x) const {
     asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
                  ::"r"(address + byte), "r"(x), "r"(barrier) : "memory");
+  }
+  DEVICE void send(int byte, Rounded<2> x) const {
+    asm volatile(
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%1, %2}, [%3];"
+        ::"r"(address + byte), "r"(x.pairs[0]), "r"(x.pairs[1]), "r"(barrier) : "memory");
   }
   DEVICE void send(int byte, uint4 x) const {
     asm volatile(
@@ -60,14 +65,14 @@ struct Inbox {
   Part parts[ROWS + MOST_BLOCKS - 1];  // of each row that this block owns, one from every block
   Barrier full;
 
-  DEVICE static int own_rows(const WorkTile& work) {
-    return ceil_div(ROWS - work.split, work.splits);
+  DEVICE static u32 own_rows(const Shape& shape, const WorkTile& work) {
+    return shape.splits.quotient(ROWS - 1 - work.split + work.splits);
   }
 
-  DEVICE void open(const WorkTile& work, int thread) {
+  DEVICE void open(const Shape& shape, const WorkTile& work, int thread) {
     if (thread == 0) {
       full.init(1);
-      full.arrive_expecting(own_rows(work) * work.splits * (2 * D_V + 4));
+      full.arrive_expecting(own_rows(shape, work) * work.splits * (2 * D_V + 4));
       asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
     asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
@@ -75,7 +80,7 @@ struct Inbox {
   DEVICE static void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
   DEVICE RemotePart part(const Shape& shape, const WorkTile& work, int row, int query) const {
-    const int owner = u32(row) % work.splits;
+    const int owner = row - shape.splits.quotient(row) * work.splits;
     return {in_block(parts + row - owner + work.split, owner), in_block(&full, owner), row < ROWS,
             shape.cluster_tally, query < work.n && owner != work.split};
   }
@@ -95,23 +100,30 @@ struct Inbox {
   template <int MERGERS, class F>
   DEVICE void merge(const Shape& shape, const WorkTile& work, const Tensor<2, VALUE_DIM>& out,
                     const LogSums& lse, int thread, F find) {
-    const int chunks = own_rows(work) * (D_V / 8);
-    full.wait(0);
-    for (int i = thread; i < chunks; i += MERGERS) {
-      const int first = i / (D_V / 8) * work.splits, chunk = i % (D_V / 8);
-      Total total = {MINUS_INFINITY};
-      for (int block = 0; block < work.splits; block += AT_ONCE) {
+    // Few rows go to many threads, since the time is that of one thread's instructions.
+    constexpr u32 PAIRS = ROWS <= 8 ? 1 : ROWS <= 16 ? 2 : 4, PIECES = D_V / 2 / PAIRS;
+    constexpr int AT_ONCE = PAIRS == 1 ? MOST_BLOCKS : 4;
+    for (u32 i = thread; i < own_rows(shape, work) * PIECES; i += MERGERS) {
+      const u32 first = i / PIECES * work.splits, piece = i % PIECES;
+      const auto [head, query] = find(first + work.split);
+      const Matrix<2> outputs = out.queries(work, head);
+      Total<PAIRS> total = {MINUS_INFINITY};
+      full.wait(0);
+      NO_UNROLL for (int block = 0; block < work.splits; block += AT_ONCE) {
         float log_sums[AT_ONCE];
-        uint4 outputs[AT_ONCE];
+        Rounded<PAIRS> pieces[AT_ONCE];
         UNROLL for (int j = 0; j < AT_ONCE; j++) {
           const bool exists = block + j < work.splits;
-          log_sums[j] = exists ? parts[first + block + j].log_sum : MINUS_INFINITY;
-          outputs[j] = exists ? parts[first + block + j].chunks[chunk] : uint4{};
+          const Part& part = parts[first + block + j];
+          log_sums[j] = exists ? part.log_sum : MINUS_INFINITY, pieces[j] = {};
+          if (exists) pieces[j] = reinterpret_cast<const Rounded<PAIRS>*>(part.pairs)[piece];
         }
-        total.absorb(log_sums, outputs);
+        total.raise(total.largest_with(log_sums));
+        UNROLL for (int j = 0; j < AT_ONCE; j++)
+          total.add(log_sums[j], 1.f, [&](int pair) { return unpack(pieces[j].pairs[pair]); });
+        if (AT_ONCE == MOST_BLOCKS) break;
       }
-      const auto [head, query] = find(first + work.split);
-      total.store(shape, out.queries(work, head), lse.statistics(work, head), query, 8 * chunk);
+      total.store(shape.value_scale, outputs, lse.statistics(work, head), query, 2 * PAIRS * piece);
     }
   }
 };

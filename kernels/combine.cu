@@ -5,10 +5,29 @@
 #include "parts.cuh"
 #include "rows.cuh"
 
+constexpr int AT_ONCE = 4;             // parts whose loads are in flight together
+constexpr int PAIRS = 8 / PART_BYTES;  // of columns, in a thread's 16 bytes
 constexpr int GROUP_THREADS = TILE_Q * D_V / 2 / PAIRS;
+using Sum = Total<PAIRS>;
 
-DEVICE void merge_groups(Total& total, int group, int own) {
-  __shared__ Total totals[PART_GROUPS][GROUP_THREADS];
+DEVICE float2 pair_of(const uint4& part, int i) {
+  const u32 words[4] = {part.x, part.y, part.z, part.w};
+  if (PART_BYTES == 2) return unpack(words[i]);
+  return {__uint_as_float(words[2 * i]), __uint_as_float(words[2 * i + 1])};
+}
+
+DEVICE void absorb(Sum& total, const float (&log_sums)[AT_ONCE], uint4 (&outputs)[AT_ONCE]) {
+  const float raised = total.largest_with(log_sums);
+  // These two keep the compiler from putting a load after the wait for an earlier one.
+  UNROLL for (uint4& part : outputs) part.x = unhoisted(part.x);
+  if (raised == MINUS_INFINITY) return;
+  total.raise(raised);
+  UNROLL for (int i = 0; i < AT_ONCE; i++)
+    total.add(log_sums[i], 1.f, [&](int j) { return pair_of(outputs[i], j); });
+}
+
+DEVICE void merge_groups(Sum& total, int group, int own) {
+  __shared__ Sum totals[PART_GROUPS][GROUP_THREADS];
   totals[group][own] = total;
   __syncthreads();
   if (group > 0) return;
@@ -16,7 +35,7 @@ DEVICE void merge_groups(Total& total, int group, int own) {
   UNROLL for (int g = 1; g < PART_GROUPS; g++) raised = fmaxf(raised, totals[g][own].largest);
   total.raise(raised);
   UNROLL for (int g = 1; g < PART_GROUPS; g++) {
-    const Total& other = totals[g][own];
+    const Sum& other = totals[g][own];
     total.add(other.largest, other.sum, [&](int j) { return other.o[j]; });
   }
 }
@@ -29,7 +48,7 @@ KERNEL combine(const Shape shape, const Tensor<PART_BYTES, VALUE_DIM> o_part,
   const auto [row, column] = own_columns<2 * PAIRS>(work, own);
   if (PART_GROUPS == 1 && (row >= work.n || own >= GROUP_THREADS)) return;
 
-  Total total = {MINUS_INFINITY};
+  Sum total = {MINUS_INFINITY};
   auto part_log_sums = lse_part.results<true>(work, 0, group).from(row, 0);
   auto part_outputs = o_part.results<true>(work, 0, group).from(row, column);
   for (int first = group; first < work.splits; first += PART_GROUPS * AT_ONCE) {
@@ -42,8 +61,9 @@ KERNEL combine(const Shape shape, const Tensor<PART_BYTES, VALUE_DIM> o_part,
       part_log_sums.data += PART_GROUPS * lse_part.part_bytes;
       part_outputs.data += PART_GROUPS * o_part.part_bytes;
     }
-    total.absorb(log_sums, outputs);
+    absorb(total, log_sums, outputs);
   }
   if (PART_GROUPS > 1) merge_groups(total, group, own);
-  if (group == 0) total.store(shape, out.queries(work), lse.statistics(work), row, column);
+  if (group > 0) return;
+  total.store(shape.value_scale, out.queries(work), lse.statistics(work), row, column);
 }

@@ -58,7 +58,7 @@ KERNEL flash2(const Shape shape, const Tensor<> q, const KeyInput k, const Value
 #if JOINED
   auto& inbox = *reinterpret_cast<Inbox<TILE_Q>*>(shared_memory);
   __syncthreads();
-  inbox.open(work, threadIdx.x);
+  inbox.open(shape, work, threadIdx.x);
   UNROLL for (int i = 0; i < M; i++) softmax[i].finish(o[i]);
   inbox.wait_for_cluster();
   UNROLL for (int i = 0, row = own_row + quad(); i < M; i++, row += 16)

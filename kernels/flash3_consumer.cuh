@@ -61,7 +61,7 @@ struct Consumer {
     static_assert(sizeof inbox <= sizeof shared.q + STAGES * KV_STAGE_BYTES, "it takes their room");
     const int thread = threadIdx.x - WARPGROUP;
     wait_at(4, CONSUMERS * WARPGROUP);
-    inbox.open(work, thread);
+    inbox.open(shape, work, thread);
     softmax.finish(o);
     inbox.wait_for_cluster();
     inbox.send(shape, work, row(0), rows(), first_column(), o, softmax);
@@ -98,6 +98,7 @@ DEVICE void consume(Storage& shared, const Shape& shape, const Result& out, cons
                     int index) {
   u32 item = 0;
   if (index == CONSUMERS - 1) pass_turn(index);
+  if (index == 0 && !LATENT) report_first_queries(shared);
   shared.queue.follow([&](const WorkTile& work, u32 round) {
     Consumer me{shared, shape, work, index, round, item, work.iters};
     Fragment<OWN_COLUMNS> o;
@@ -115,7 +116,7 @@ DEVICE void consume(Storage& shared, const Shape& shape, const Result& out, cons
 DEVICE void run_block(const Shape& shape, const Input& q, const KeyInput& k, const ValueInput& v,
                       const Result& out, const LogSums& lse) {
   Storage& shared = shared_as<Storage>();
-  shared.init();
+  shared.init(shape);
   take_roles<PAGED ? 56 : CONSUMERS == 3 ? 32 : 24>(
       [&](int job) { produce(shared, shape, q, k, v, out, job); },
       [&](int index) { consume(shared, shape, out, lse, index); });

@@ -9,7 +9,7 @@
 // than the rounding is. So a weight's byte is a linear function of its score. The tensor cores then
 // add up each row's weights, as they were rounded.
 #pragma once
-#include "flash3_consumer.cuh"
+#include "flash3_transpose.cuh"
 #include "fp8.cuh"
 
 constexpr float TOP = 8.807355f, TOP_BYTE = 126.f;  // e4m3's largest, 448: its log2, and its bits
@@ -41,13 +41,14 @@ DEVICE void attend(Consumer& me, Fragment<D>& o, OnlineSoftmax& softmax) {
     Fragment<TILE_K> s;
     shared.k_ring.wait(me.item);
     const auto here = me.start_scores(s);
-    shared.v_ring.wait(me.item);
+    prepare_values(me);
     wait_for_gemm<0>(s);
     me.accept_scores(s, here);
     Operand<TILE_K / 2> p;
     weigh(p, s, softmax, me.shape.scale_log2);
 
     Fragment<8> sums;
+    wait_for_values(me);
     start_gemm(sums, p, k_major_desc(shared.quarters));
     UNROLL for (int column = 0; column < D; column += PIECE) {
       Fragment<PIECE> fresh;

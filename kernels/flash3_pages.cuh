@@ -25,7 +25,7 @@ struct PagedInput {
     UNROLL for (int row = 0; row < TILE_K; row += PAGE_BOX)
       numbers[row / PAGE_BOX] = pages.page_of(row, row);
     if (elected()) {
-      full.expect(sizeof tile);
+      full.expect(TILE_K * decltype(mapped)::ROW_BYTES);
       UNROLL for (int row = 0; row < TILE_K; row += PAGE_BOX)
         mapped.page(work, numbers[row / PAGE_BOX])
             .template load_rows<PAGE_BOX>(tile, row, full, pages.place_of(row));

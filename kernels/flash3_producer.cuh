@@ -6,12 +6,12 @@
 constexpr int BYTES = FP8 ? 1 : 2;
 using Input = MappedTensor<BYTES>;
 #if PAGE_SIZE
-using KeyInput = PagedInput<HEAD_DIM>;
-using ValueInput = PagedInput<VALUE_DIM>;
+template <int COLUMNS> using KvInput = PagedInput<COLUMNS>;
 #else
-using KeyInput = Input;
-using ValueInput = MappedTensor<BYTES, VALUE_DIM>;
+template <int COLUMNS> using KvInput = MappedTensor<BYTES, COLUMNS>;
 #endif
+using KeyInput = KvInput<HEAD_DIM>;
+using ValueInput = KvInput<LATENT ? HEAD_DIM : V_TRANSPOSED ? TILE_K : VALUE_DIM>;
 #if STORES_BY_TMA
 using Result = MappedTensor<2, VALUE_DIM>;
 #else
@@ -26,7 +26,7 @@ constexpr int COLUMN_GROUPS = (D_V + 255) / 256, OWN_COLUMNS = D_V / COLUMN_GROU
 constexpr int ROWS = 64 * CONSUMERS / COLUMN_GROUPS;
 using Queries = Panels<ROWS, D * BYTES>;
 using Keys = Panels<TILE_K, D * BYTES>;
-using Values = Panels<FP8 ? D_V : TILE_K, FP8 ? TILE_K : D_V * BYTES>;  // in fp8, transposed
+using Values = Panels<V_TRANSPOSED ? D_V : TILE_K, V_TRANSPOSED ? TILE_K : D_V * BYTES>;
 constexpr int KV_STAGE_BYTES = sizeof(Keys) + (LATENT ? 0 : sizeof(Values));
 using Handover = uint4[TILE_K / 16 + 1][COLUMN_GROUPS > 1 ? WARPGROUP : 1];  // see latent.cu
 using Outputs = Panels<ROWS, 2 * D_V>;
@@ -48,6 +48,7 @@ struct Storage {
 #endif
 #if FP8
   Quarters quarters;
+  Barrier transposed[STAGES];
 #endif
   Ring<1> o_ring;
   Ring<Q_STAGES> q_ring;
@@ -56,20 +57,34 @@ struct Storage {
   Iteration iter[STAGES];  // travels with K
   WorkQueue queue;
 
-  DEVICE void init() {
-    if (ROWS % HEADS_PER_TILE)  // a NaN in a row that is left over would slow its warp down
-      for (int i = threadIdx.x; i < sizeof q / 16; i += THREADS) reinterpret_cast<int4*>(q)[i] = {};
+  DEVICE void init(const Shape& shape) {
+    queue.init(shape, CONSUMER_WARPS + MOVING_WARPS);
+    if (sets_up(0)) q_ring.init(1, CONSUMER_WARPS), k_ring.init(PAGED ? 33 : 1, CONSUMER_WARPS);
+    if (sets_up(1)) o_ring.init(CONSUMER_WARPS, 1), v_ring.init(PAGED ? 32 : 1, CONSUMER_WARPS);
+    UNROLL for (Queries& tile : q) tile.clear_padding();
+    UNROLL for (Keys& tile : k) tile.clear_padding();
+    if (threadIdx.x < WARPGROUP) return;
+    const u32 thread = threadIdx.x - WARPGROUP;
+    // A NaN in a row that is left over would slow its warp down.
+    for (u32 i = thread; int(i) < 8 * (ROWS % HEADS_PER_TILE); i += CONSUMERS * WARPGROUP)
+      UNROLL for (int panel = 1; panel <= Q_STAGES * Queries::COUNT; panel++)
+        reinterpret_cast<int4*>(q)[panel * ROWS * 8 - 1 - i] = {};
 #if FP8
-    if (threadIdx.x < sizeof quarters / 8)  // 0x28 is 1/4 in e4m3
-      reinterpret_cast<u64*>(&quarters)[threadIdx.x] = 0x2828282828282828;
+    if (thread < sizeof quarters / 8)  // 0x28 is 1/4 in e4m3
+      reinterpret_cast<u64*>(&quarters)[thread] = 0x2828282828282828;
+    if (thread == 0)
+      for (Barrier& one : transposed) one.init(4);
 #endif
-    if (threadIdx.x > 0) return;
-    o_ring.init(CONSUMER_WARPS, 1);
-    q_ring.init(1, CONSUMER_WARPS);
-    k_ring.init(PAGED ? 33 : 1, CONSUMER_WARPS), v_ring.init(PAGED ? 32 : 1, CONSUMER_WARPS);
-    queue.init(CONSUMER_WARPS + MOVING_WARPS);
   }
 };
+
+// All blocks ask for their first tiles at once, and then wait for the card's bandwidth. V is needed
+// last, so its warp holds back until the first consumer has seen Q arrive.
+DEVICE void wait_for_first_queries() { wait_at(5, WARPGROUP + 32); }
+DEVICE void report_first_queries(Storage& shared) {
+  shared.q_ring.wait(0);
+  arrive_at(5, WARPGROUP + 32);
+}
 
 DEVICE void load_queries_and_keys(Storage& shared, const Shape& shape, const Input& q,
                                   const KeyInput& k) {
@@ -127,10 +142,8 @@ DEVICE void load_values(Storage& shared, const Shape& shape, const ValueInput& v
     v.acquire(work);
     NO_UNROLL for (int iter = 0; iter < work.iters; iter++, item++) {
       const int first_key = find_iter(shape, work, iter).tile * TILE_K;
-      auto& tile = shared.v[item % STAGES];
-      Barrier& full = shared.v_ring.claim(item);
-      if (FP8) v.view(work, work.kv_head, HEAD_DIM, work.n_kv).load(tile, full, 0, first_key);
-      else v.keys(work).load(tile, full, first_key);
+      const auto values = V_TRANSPOSED ? v.transposed_keys(work, first_key) : v.keys(work);
+      values.load(shared.v[item % STAGES], shared.v_ring.claim(item), V_TRANSPOSED ? 0 : first_key);
     }
   });
 }
@@ -153,7 +166,7 @@ DEVICE void produce(Storage& shared, const Shape& shape, const Input& q, const K
                     const ValueInput& v, const Result& out, int job) {
   if (job == 0 && elected()) load_queries_and_keys(shared, shape, q, k);
 #if !LATENT
-  if (job == 1) load_values(shared, shape, v);
+  if (job == 1) wait_for_first_queries(), load_values(shared, shape, v);
 #endif
 #if PAGE_SIZE
   if (job == 2) load_pages(shared.queue, shape, shared.k_ring, shared.k, k, true);

@@ -10,12 +10,18 @@ template <int N>
 DEVICE void hide_probabilities(Fragment<N>& s, const Shape& shape, const WorkTile& work,
                                Iteration iter, int first_key) {
   if (!iter.masked) return;
+  const int keys[2] = {first_key + quad(), first_key + quad() + 8};
+  if (iter.only_ragged) {  // as in all the iterations of a last tile, which may end the launch
+    UNROLL for (int half = 0; half < 2; half++)
+      if (keys[half] >= work.n_kv)
+        s.each([&](float& p, int own, int) { if (own == half) p = 0.f; });
+    return;
+  }
   // The queries that see each of this lane's two keys, relative to its first column. Comparing with
   // these takes longer than keep_only, but fewer registers.
   const int own = 2 * lane_in_quad(), origin = iter.tile * TILE_Q + own;
-  int keys[2], first[2], stop[2];
+  int first[2], stop[2];
   UNROLL for (int half = 0; half < 2; half++) {
-    keys[half] = first_key + quad() + 8 * half;
     const Range<true> seen(shape, work, keys[half]);
     first[half] = seen.first - origin;
     stop[half] = keys[half] < work.n_kv ? seen.stop - origin : 0;

@@ -123,6 +123,15 @@ struct alignas(1024) Panels {
   DEVICE u32 at(int row, int chunk, u32 lane_row, u32 lane_chunk) const {
     return at(row, 16 * chunk) + lane_row * 128 + (lane_chunk ^ lane_row % 8) * 16;
   }
+
+  // TMA writes only the chunks that the tensor has, and a GEMM over d may sum a few more. The whole
+  // block calls this once, before the first load.
+  DEVICE void clear_padding() {
+    static_assert(ROWS <= THREADS, "a thread has one row");
+    const int row = THREADS - 1 - threadIdx.x;  // the first warps have other things to set up
+    UNROLL for (int chunk = (HEAD_DIM * (FP8 ? 1 : 2) + 15) / 16; chunk < ROW_BYTES / 16; chunk++)
+      if (row < ROWS) *reinterpret_cast<uint4*>(bytes + (at(row, 16 * chunk) - at(0, 0))) = {};
+  }
 };
 
 // The driver's description of a tensor for TMA: its address, extents and strides
@@ -131,92 +140,99 @@ struct alignas(64) TensorMap { u64 opaque[16]; };
 
 template <int BYTES, int COLUMNS = HEAD_DIM>
 struct MappedTensor {
-  TensorMap map;
-  const TensorMap* per_sequence;  // in its place, if the sequences' lengths differ
+  // TMA takes as long over columns that do not exist as over those that do. So a last panel that is
+  // narrower than the others has a map of its own.
+  static constexpr int ROW_BYTES = (COLUMNS * BYTES + 15) / 16 * 16, PANEL = 128 / BYTES;
+  static constexpr int MAPS = ROW_BYTES > 128 && ROW_BYTES % 128 ? 2 : 1;
+  TensorMap maps[MAPS];
+  const TensorMap* per_sequence;  // in their place, if the sequences' lengths differ
   u64* tally;
 
-  // One head of one sequence, which has this many rows and columns.
+  // One head of one sequence, which has this many rows.
   struct View {
-    const TensorMap* map;
-    int head, sequence, rows, columns;
+    const TensorMap* maps;
+    int head, sequence, rows;
     u64* tally;
+    int first_column = 0, columns = COLUMNS;
 
+    DEVICE const TensorMap* map(int column) const {
+      return maps + (MAPS > 1 && column + PANEL >= COLUMNS);
+    }
     DEVICE void count_box(Direction direction, int row, int column, int box_rows) const {
-      const int width = max(0, min(128 / BYTES, columns - column));
-      count(tally, direction, max(0, min(box_rows, rows - row)) * width);
+      count(tally, direction, max(0, min(box_rows, rows - row)) * min(PANEL, columns - column));
     }
 
-    DEVICE void load_box(u32 to, Barrier& full, int row, int column) const {
-      asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
-                   "[%0], [%1, {%2, %3, %4, %5}], [%6];"
-                   ::"r"(to), "l"(map), "r"(column), "r"(row), "r"(head), "r"(sequence),
-                     "r"(shared_address(&full)) : "memory");
-    }
-
-    // One thread starts the whole copy, and arrives at `full`, which also waits for the bytes. The
-    // map's box may hold several HEADS, whose rows then follow one another.
-    template <int HEADS = 1, int ROWS, int ROW_BYTES>
-    DEVICE void load(Panels<ROWS, ROW_BYTES>& to, Barrier& full, int row, int column = 0) const {
-      full.arrive_expecting(ROWS / HEADS * HEADS * 128 * to.COUNT);
-      UNROLL for (int panel = 0; panel < to.COUNT; panel++, column += 128 / BYTES) {
-        for (int i = 0; i < HEADS; i++) count_box(LOADED, row, column, ROWS / HEADS);
-        load_box(shared_address(to.bytes) + panel * to.PANEL_BYTES, full, row, column);
-      }
-    }
-
-    // The same for BOX rows of the tile, from `first` on. The caller tells `full` what to expect.
-    template <int BOX, class P>
+    // Starts to copy BOX rows of each of HEADS heads, which then follow one another from the tile's
+    // row `first` on. The caller tells `full` what to expect.
+    template <int BOX, int HEADS = 1, class P>
     DEVICE void load_rows(P& to, int first, Barrier& full, int row) const {
-      UNROLL for (int panel = 0, column = 0; panel < P::COUNT; panel++, column += 128 / BYTES) {
-        count_box(LOADED, row, column, BOX);
-        load_box(to.at(0, 128 * panel) + first * 128, full, row, column);
+      UNROLL for (int column = 0; column < COLUMNS; column += PANEL) {
+        for (int i = 0; i < HEADS; i++) count_box(LOADED, row, column, BOX);
+        asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                     "[%0], [%1, {%2, %3, %4, %5}], [%6];"
+                     ::"r"(to.at(0, column * BYTES) + first * 128), "l"(map(column)),
+                       "r"(first_column + column), "r"(row), "r"(head), "r"(sequence),
+                       "r"(shared_address(&full)) : "memory");
       }
     }
 
-    // The reverse of `load`.
-    template <int HEADS, int ROWS, int ROW_BYTES>
-    DEVICE void store(const Panels<ROWS, ROW_BYTES>& from, int row) const {
-      UNROLL for (int panel = 0, column = 0; panel < from.COUNT; panel++, column += 128 / BYTES) {
+    // One thread starts the copy of a whole tile, and arrives at `full`, which also waits for the
+    // bytes.
+    template <int HEADS = 1, int ROWS, int WIDTH>
+    DEVICE void load(Panels<ROWS, WIDTH>& to, Barrier& full, int row) const {
+      full.arrive_expecting(ROWS / HEADS * HEADS * ROW_BYTES);
+      load_rows<ROWS / HEADS, HEADS>(to, 0, full, row);
+    }
+
+    // The reverse.
+    template <int HEADS, int ROWS, int WIDTH>
+    DEVICE void store(const Panels<ROWS, WIDTH>& from, int row) const {
+      UNROLL for (int column = 0; column < COLUMNS; column += PANEL) {
         for (int i = 0; i < HEADS; i++) count_box(STORED, row, column, ROWS / HEADS);
         asm volatile(
             "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
-            ::"l"(map), "r"(column), "r"(row), "r"(head), "r"(sequence),
-              "r"(shared_address(from.bytes) + panel * from.PANEL_BYTES) : "memory");
+            ::"l"(map(column)), "r"(column), "r"(row), "r"(head), "r"(sequence),
+              "r"(from.at(0, column * BYTES)) : "memory");
       }
     }
 
-    // Starts to add a tile into the tensor. The sums are made in L2.
-    template <int ROWS, int ROW_BYTES>
-    DEVICE void add(const Panels<ROWS, ROW_BYTES>& from, int row, int column) const {
-      UNROLL for (int panel = 0; panel < from.COUNT; panel++, column += 128 / BYTES) {
+    // Starts to add a tile into the tensor, from `column` on. The sums are made in L2.
+    template <int ROWS, int WIDTH>
+    DEVICE void add(const Panels<ROWS, WIDTH>& from, int row, int column) const {
+      UNROLL for (int byte = 0; byte < WIDTH; byte += 128, column += PANEL) {
+        if (ROW_BYTES % WIDTH && column >= COLUMNS) break;
         count_box(STORED, row, column, ROWS);
         asm volatile(
             "cp.reduce.async.bulk.tensor.4d.global.shared::cta.add.bulk_group "
             "[%0, {%1, %2, %3, %4}], [%5];"
-            ::"l"(map), "r"(column), "r"(row), "r"(head), "r"(sequence),
-              "r"(shared_address(from.bytes) + panel * from.PANEL_BYTES) : "memory");
+            ::"l"(map(column)), "r"(column), "r"(row), "r"(head), "r"(sequence),
+              "r"(from.at(0, byte)) : "memory");
       }
     }
   };
 
-  // A thread calls this before it uses a sequence's map, which may be new to TMA's cache.
+  // A thread calls this before it uses a sequence's maps, which may be new to TMA's cache.
   DEVICE void acquire(const WorkTile& work) const {
-    if (per_sequence)
+    UNROLL for (int i = 0; i < MAPS * LISTED; i++)
       asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;"
-                   ::"l"(per_sequence + work.sequence) : "memory");
+                   ::"l"(per_sequence + work.sequence * MAPS + i) : "memory");
   }
-  DEVICE View view(const WorkTile& work, int head, int rows, int columns) const {
-    if (per_sequence) return {per_sequence + work.sequence, head, 0, rows, columns, tally};
-    return {&map, head, work.sequence, rows, columns, tally};
+  DEVICE View view(const WorkTile& work, int head, int rows) const {
+    if (LISTED) return {per_sequence + work.sequence * MAPS, head, 0, rows, tally};
+    return {maps, head, work.sequence, rows, tally};
   }
   DEVICE View queries(const WorkTile& work, int head = 0) const {
-    return view(work, work.head + head, work.n, COLUMNS);
+    return view(work, work.head + head, work.n);
   }
-  DEVICE View keys(const WorkTile& work) const {
-    return view(work, work.kv_head, work.n_kv, COLUMNS);
+  DEVICE View keys(const WorkTile& work) const { return view(work, work.kv_head, work.n_kv); }
+  // Where the keys are columns: those from `first` on.
+  DEVICE View transposed_keys(const WorkTile& work, int first) const {
+    View keys = view(work, work.kv_head, VALUE_DIM);
+    keys.first_column = first, keys.columns = work.n_kv - first;
+    return keys;
   }
   DEVICE View page(const WorkTile& work, int number) const {
-    return {&map, work.kv_head, number, PAGE_SIZE, COLUMNS, tally};
+    return {maps, work.kv_head, number, PAGE_SIZE, tally};
   }
 };
 

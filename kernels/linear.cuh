@@ -7,6 +7,7 @@
 //   USES_WGMMA        the GEMMs are Hopper's, and not mma.sync
 //   TILE_Q, TILE_K    columns of the state in a block, and tokens in a chunk
 #pragma once
+#include "divisor.cuh"
 #include "fragment.cuh"
 
 constexpr int CHUNK = 64;
@@ -14,18 +15,6 @@ constexpr float LOG2_E = 1.4426950408889634f;
 
 // If lengths differ, the host lists one head's tiles, with where each sequence lies.
 struct ListedTile { int sequence, tile, first_token, n, first_chunk; };
-
-// Dividing by a product saves a decode step a tenth of its instructions.
-struct Divisor {
-  u64 value, inverse;  // 2^63 / value, rounded up
-
-  // Leaves the quotient, and gives the remainder.
-  DEVICE int take(u32& x) const {
-    const u32 quotient = __umul64hi(2ull * x, inverse), rest = x - quotient * u32(value);
-    x = quotient;
-    return rest;
-  }
-};
 
 // A kernel's first argument. iosim/gpu/linear/launch.py fills in both.
 struct Recurrence {
@@ -43,14 +32,12 @@ DEVICE Place begin_work(const Recurrence& shape) {
   u32 index = blockIdx.x;
   const int split = SPLIT ? shape.splits.take(index) : 0;
   const int in_group = shape.heads_per_group.take(index), tile = shape.tiles.take(index);
-  u32 sequence = index * u32(shape.heads_per_group.value) + in_group;
+  u32 sequence = index * shape.heads_per_group.value + in_group;
   const int head = shape.heads.take(sequence);
-  u32 kv_head = head;
-  shape.group.take(kv_head);
   ListedTile own = {int(sequence), tile, 0, shape.n, 0};
   if (shape.listed) own = shape.listed[tile];
   follow_previous_launch();
-  return {own, head, int(kv_head), split};
+  return {own, head, int(shape.group.quotient(head)), split};
 }
 
 // Strides are in bytes. Where sequences are packed along the rows or the parts, theirs is 0. Only

@@ -4,7 +4,6 @@
 #include "global.cuh"
 
 constexpr bool PAGED = PAGE_SIZE > 0;
-constexpr int ROWS_AT_ONCE = 4;
 
 // The entries of the page table for one tile of keys. Each warp holds them all, one to a lane.
 struct Pages {
@@ -38,27 +37,25 @@ struct Pages {
   }
 
   // WARPS warps start to copy the tile. Eight neighbouring lanes take a cache line of one row.
-  // A thread looks up several rows before it copies any, or each copy would wait for its own.
   template <int WARPS, class T, int BYTES, int COLUMNS>
   DEVICE void gather(const T& tile, const Tensor<BYTES, COLUMNS>& pool,
                      const WorkTile& work) const {
     constexpr int LANES = T::CHUNKS < 8 ? T::CHUNKS : 8, STEP = WARPS * 32 / LANES;  // rows
-    const u32 warps_row = u32(warp()) % WARPS * 32 / LANES, own_row = warps_row + lane() / LANES;
-    const int own_chunk = lane() % LANES, rows_left = work.n_kv - first_key - own_row;
+    const u32 thread = unhoisted(threadIdx.x) % (32 * WARPS), own_row = thread / LANES;
+    const u32 warps_row = thread / 32 * (32 / LANES);
+    const int own_chunk = thread % LANES, rows_left = work.n_kv - first_key - own_row;
     const char* head = pool.data + work.kv_head * pool.head_bytes + 16 * own_chunk;
-    UNROLL for (int first = 0; first < TILE_K; first += ROWS_AT_ONCE * STEP) {
-      const char* tokens[ROWS_AT_ONCE];
-      UNROLL for (int i = 0, row = first; i < ROWS_AT_ONCE && row < TILE_K; i++, row += STEP)
-        tokens[i] = head + page_of(row + own_row, row + warps_row) * pool.batch_bytes +
-                    place_of(row + own_row) * pool.row_bytes;
-      UNROLL for (int i = 0, row = first; i < ROWS_AT_ONCE && row < TILE_K; i++, row += STEP)
-        UNROLL for (int chunk = 0; chunk < T::CHUNKS && row + own_row < TILE_K; chunk += LANES) {
-          const int in_row = max(0, min(16, COLUMNS * BYTES - 16 * (chunk + own_chunk)));
-          const int bytes = row < rows_left ? in_row : 0;
-          count(pool.tally, LOADED, bytes / BYTES);
-          copy_async(tile.at(row / 8 * 8, chunk, row % 8 + own_row, own_chunk),
-                     tokens[i] + 16 * chunk, bytes);
-        }
+    asm volatile("" : "+l"(head));  // or each row adds those terms up again
+    UNROLL for (int row = 0; row < TILE_K; row += STEP) {
+      const char* token = head + page_of(row + own_row, row + warps_row) * pool.batch_bytes +
+                          place_of(row + own_row) * pool.row_bytes;
+      UNROLL for (int chunk = 0; chunk < T::CHUNKS && row + own_row < TILE_K; chunk += LANES) {
+        const int in_row = max(0, min(16, COLUMNS * BYTES - 16 * (chunk + own_chunk)));
+        const int bytes = row < rows_left ? in_row : 0;
+        count(pool.tally, LOADED, bytes / BYTES);
+        copy_async(tile.at(row / 8 * 8, chunk, row % 8 + own_row, own_chunk), token + 16 * chunk,
+                   bytes);
+      }
     }
   }
 };

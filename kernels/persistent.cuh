@@ -8,6 +8,9 @@
 
 constexpr int CONSUMERS = THREADS / WARPGROUP - 1, CONSUMER_WARPS = 4 * CONSUMERS;
 
+// One thread of each of the producer's last two warps.
+DEVICE bool sets_up(int which) { return threadIdx.x == 64 + 32 * which; }
+
 // The work tiles that have been drawn. Launches that may run side by side are given different
 // counters.
 __device__ u32 drawn[COUNTERS];
@@ -17,24 +20,27 @@ struct WorkQueue {
   WorkTile work_tiles[SLOTS];  // negative iterations mean that there is no more work
   Ring<SLOTS, EVERY_LANE> ring;
 
-  DEVICE void init(int following_warps) { ring.init(1, following_warps); }
+  // The whole block calls it. The first work tile is found while other warps set barriers up.
+  DEVICE void init(const Shape& shape, int following_warps) {
+    if (threadIdx.x == 0) find_work(shape, blockIdx.x, work_tiles[0]);
+    if (threadIdx.x == 32) ring.init(1, following_warps);
+  }
 
   // Calls run(work, round) for each work tile that this thread draws. `round` counts them.
   template <class F>
   DEVICE void lead(const Shape& shape, F run) {
-    u32 round = 0;
-    for (u32 index = blockIdx.x; index < shape.work_tiles; round++) {
-      Barrier& full = ring.claim(round);
-      find_work(shape, index, work_tiles[round % SLOTS]);
-      full.arrive();
-      follow_previous_launch();
+    ring.full[0].arrive();
+    follow_previous_launch();
+    for (u32 round = 0;;) {
       run(work_tiles[round % SLOTS], round);
       // Every work tile draws one number, so the counter has wrapped to 0 when the launch ends.
-      index = gridDim.x + atomicInc(drawn + shape.counter, shape.work_tiles - 1);
+      const u32 index = gridDim.x + atomicInc(drawn + shape.counter, shape.work_tiles - 1);
+      Barrier& full = ring.claim(++round);
+      WorkTile& next = work_tiles[round % SLOTS];
+      if (index >= shape.work_tiles) return next.iters = -1, full.arrive();
+      find_work(shape, index, next);
+      full.arrive();
     }
-    Barrier& full = ring.claim(round);
-    work_tiles[round % SLOTS].iters = -1;
-    full.arrive();
   }
 
   // The same for a whole warp that follows.
@@ -48,7 +54,7 @@ struct WorkQueue {
   }
 };
 
-// Calls produce(warp) or consume(warpgroup), once thread 0 has set the barriers up. The producer
+// Calls produce(warp) or consume(warpgroup), once the barriers are set up. The producer
 // keeps REGISTERS for each thread, and hands the rest to the consumers.
 template <int REGISTERS, class P, class C>
 DEVICE void take_roles(P produce, C consume) {

@@ -196,6 +196,12 @@ DEVICE void wait_for_gemm(Fragment<N>& c) {
   pin(c);
 }
 
+// The reverse of load_matrices.
+DEVICE void store_matrices(const u32 (&x)[4], u32 address) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(address), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]) : "memory");
+}
+
 // Reads a warp's 16 rows of a tile, from `row` on, to be a left operand.
 template <int N, class P>
 DEVICE void load_operand(Operand<N>& to, const P& tile, int row) {
@@ -207,7 +213,5 @@ DEVICE void load_operand(Operand<N>& to, const P& tile, int row) {
 template <int N, class P>
 DEVICE void store_operand(P& tile, int row, const Operand<N>& from) {
   UNROLL for (int k = 0; k < N / 16; k++)
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                 ::"r"(tile.at(row + lane() % 16, 32 * k + lane() / 16 * 16)), "r"(from.x[k][0]),
-                   "r"(from.x[k][1]), "r"(from.x[k][2]), "r"(from.x[k][3]) : "memory");
+    store_matrices(from.x[k], tile.at(row + lane() % 16, 32 * k + lane() / 16 * 16));
 }

@@ -3,6 +3,8 @@
 //
 //   KEY_OUTER       a work tile holds a key tile and loops over query tiles, not the reverse
 //   SKIPS_MASKED    it loops only over tiles that the mask touches
+//   REVERSED        it takes those from last to first
+//   LISTED          lengths differ, so the host lists the work tiles
 //   SLICES          work tiles that share a tile's columns, SLICE_WIDTH to each
 //   SPLIT           several work tiles share the iterations of one outer tile
 //   JOINED          those merge their results themselves: see cluster.cuh
@@ -11,7 +13,7 @@
 //   MASK_FUNCTION   the host has evaluated a mask function: see scores.cuh
 //   RANGES          in place of a band, each query and each key has a range of its own
 #pragma once
-#include "ptx.cuh"
+#include "divisor.cuh"
 
 // If lengths differ, the host lists one head's work tiles, with where each sequence lies in the
 // packed rows. Partial results have rows only for the sequences that this launch serves.
@@ -28,11 +30,15 @@ struct Shape {
   const int2* list;           // an inner tile, and its pattern's number or -1 if it is kept whole
   const void* mask;           // a block mask row by row, or a function's patterns
   int sequence_lists, head_lists;  // the strides of list_starts, or 0 if all have the same mask
-  int n, n_kv, heads, group;  // group: query heads for each KV head
+  // What a work tile's number is counted in. A unit is the heads of one work tile, and the units of
+  // the whole batch take turns in groups, of which the last may be smaller.
+  Divisor splits, tiles_per_group, units_per_group, units_in_last_group, units_per_sequence;
+  Divisor shares, cuts;       // splits share out the heads under a key tile, and then cut the loop
+  Divisor group;              // query heads for each KV head
+  int n, n_kv, heads;
   int causal, window, top_left;  // window: 0 for none
-  int units, heads_per_group; // heads over the whole batch, and how many of them take turns
-  int outer_tiles, last_tile_first, splits, work_tiles;  // a listed split counts as an outer tile
-  int heads_per_split;        // under a key tile, splits share out the heads before the loop
+  int outer_tiles, last_tile_first, work_tiles;  // a listed split counts as an outer tile
+  int last_group;
   int parts;                  // partial results to combine
   int counter;                // which one persistent blocks draw their work tiles from
   float scale, scale_log2;    // 1/sqrt(d), and that times log2(e)
@@ -54,8 +60,9 @@ struct WorkTile : Listed {
   int iters;         // one for each of those, and under a key tile for each head
 };
 
-// An iteration's inner tile and head (from the work tile's first), and whether it hides any score.
-struct Iteration { int tile, head, pattern; bool masked; };
+// An iteration's inner tile and head (from the work tile's first), whether it hides any score, and
+// whether those are only the scores of keys past the last.
+struct Iteration { int tile, head, pattern; bool masked, only_ragged; };
 
 constexpr bool HAS_LIST = SKIPS_MASKED && (MASK_BLOCK || MASK_FUNCTION);
 
@@ -106,7 +113,7 @@ DEVICE void find_iters(const Shape& shape, WorkTile& work) {
     to = min(to, stop + (KEY_OUTER ? -work.left : work.right));
   }
 #endif
-  int first = from / INNER_TILE, count = to > from ? ceil_div(to, INNER_TILE) - first : 0;
+  int first = u32(from) / INNER_TILE, count = to > from ? u32(to - 1) / INNER_TILE + 1 - first : 0;
   if (HAS_LIST) {
     const int* starts = shape.list_starts + work.sequence * shape.sequence_lists +
                         work.head / HEADS_PER_TILE * shape.head_lists + work.tile;
@@ -114,13 +121,18 @@ DEVICE void find_iters(const Shape& shape, WorkTile& work) {
   }
   int heads = HEADS_IN_TURN;
   if (SPLIT) {
-    if (HEADS_IN_TURN > 1) heads = shape.heads_per_split;
-    const u32 shares = HEADS_IN_TURN / heads, cuts = work.splits / shares;
-    work.head += work.split % shares * heads;
+    u32 own = work.split;
+    if (HEADS_IN_TURN > 1) {
+      heads = shape.shares.quotient(heads);
+      work.head += shape.shares.take(own) * heads;
+    }
+    constexpr bool IS_UNEVEN = LISTED && !KEY_OUTER;  // each sequence has its own number of splits
+    const u32 cuts = IS_UNEVEN ? work.splits : shape.cuts.value;
+    auto over_cuts = [&](u32 x) { return IS_UNEVEN ? x / cuts : shape.cuts.quotient(x); };
     // count * i / cuts, in a form that cannot overflow.
-    auto cut = [&](u32 i) { return u32(count) / cuts * i + u32(count) % cuts * i / cuts; };
-    first += cut(work.split / shares);
-    count = cut(work.split / shares + 1) - cut(work.split / shares);
+    const u32 each = over_cuts(count), rest = count - each * cuts;
+    auto cut = [&](u32 i) { return each * i + over_cuts(rest * i); };
+    first += cut(own), count = cut(own + 1) - cut(own);
   }
   work.first = first, work.tiles = count, work.iters = count * heads;
 }
@@ -128,30 +140,26 @@ DEVICE void find_iters(const Shape& shape, WorkTile& work) {
 // Work tile number `index`. From slowest to fastest, it counts through groups of heads, outer
 // tiles, the heads of a group, splits and slices.
 DEVICE void find_work(const Shape& shape, u32 index, WorkTile& work) {
-  auto take = [&](u32 radix) {
-    const u32 digit = index % radix;
-    index /= radix;
-    return digit;
-  };
-  work.slice = take(SLICES);
-  const int split = SPLIT ? take(shape.splits) : 0;
-  const u32 group = index / (shape.heads_per_group * shape.outer_tiles);
-  const int first_unit = group * shape.heads_per_group;
-  index -= first_unit * shape.outer_tiles;
-  const u32 unit = first_unit + take(min(shape.heads_per_group, shape.units - first_unit));
-  const u32 units_per_sequence = shape.heads / HEADS_PER_TILE;
-  work.head = unit % units_per_sequence * HEADS_PER_TILE;
-  work.kv_head = u32(work.head) / shape.group;
+  work.slice = index % SLICES, index /= SLICES;
+  const int split = SPLIT ? shape.splits.take(index) : 0;
+  u32 in_group = shape.tiles_per_group.take(index);
+  const bool is_last = index == shape.last_group;
+  const Divisor units = is_last ? shape.units_in_last_group : shape.units_per_group;
+  u32 unit = index * shape.units_per_group.value + units.take(in_group);
+  work.head = shape.units_per_sequence.take(unit) * HEADS_PER_TILE;
 
-  const int sequence = unit / units_per_sequence, splits = SPLIT ? shape.splits : shape.parts;
-  const int tile = shape.last_tile_first ? shape.outer_tiles - 1 - index : index;
+  const int sequence = unit, splits = SPLIT ? shape.splits.value : shape.parts;
+  const int tile = shape.last_tile_first ? shape.outer_tiles - 1 - in_group : in_group;
   Listed& own = work;
-  if (shape.listed) own = shape.listed[index];
+  if (LISTED) own = shape.listed[in_group];
   else own = {sequence, tile, 0, splits, 0, shape.n, 0, shape.n_kv, 0};
   work.split = SPLIT ? work.split + split : 0;
+  // A work tile in shared memory need not stay in registers, nor what follows from its lengths.
+  asm volatile("" ::: "memory");
   work.right = shape.causal ? diagonal(shape, work) : work.n_kv - 1;
   work.left = shape.window ? max(work.right - shape.window + 1, 1 - work.n) : 1 - work.n;
-  asm volatile("" ::: "memory");  // a work tile in shared memory need not stay in registers
+  asm volatile("" ::: "memory");
+  work.kv_head = shape.group.quotient(work.head);
   find_iters(shape, work);
 }
 
@@ -174,7 +182,8 @@ DEVICE const WorkTile& begin_shared_work(const Shape& shape) {
 
 DEVICE Iteration find_iter(const Shape& shape, const WorkTile& work, int iter) {
   const int head = HEADS_IN_TURN > 1 ? u32(iter) / work.tiles : 0;
-  int tile = work.first + iter - head * work.tiles;
+  const int step = iter - head * work.tiles;
+  int tile = work.first + (REVERSED ? work.tiles - 1 - step : step);
   bool masked = MASK_BLOCK;
   if (HAS_LIST) {
     const int2 entry = shape.list[tile];
@@ -183,14 +192,13 @@ DEVICE Iteration find_iter(const Shape& shape, const WorkTile& work, int iter) {
   }
   const int query = (KEY_OUTER ? tile : work.tile) * TILE_Q;
   const int key = (KEY_OUTER ? work.tile : tile) * TILE_K;
-  masked |= key + TILE_K > work.n_kv;
 #if RANGES
   masked |= tile * INNER_TILE < work.left || (tile + 1) * INNER_TILE > work.right;
 #else
   masked |= key + TILE_K - 1 > query + work.right;
   masked |= key < min(query + TILE_Q, work.n) - 1 + work.left;
 #endif
-  return {tile, head, 0, masked};
+  return {tile, head, 0, masked || key + TILE_K > work.n_kv, !masked};
 }
 
 DEVICE bool block_is_kept(const Shape& shape, int query, int key) {

@@ -52,6 +52,8 @@ def stages(problem: Problem, gpu: Gpu, tiles: Tiles, deterministic: int = 0) -> 
     block = _block(shared_bytes(problem, gpu, tiles))
     delta, main, *sums, dq = backward.key_outer_launches(kernel, problem, gpu, tiles, block, work)
     main = layout.in_full_groups(main._replace(blocks="persistent", slice_width=None), problem, gpu)
+    if problem.causal and main.heads_per_split == 1:  # all blocks then start on the same queries
+        main = main._replace(loop_reversed=True)
     if _is_wide(problem):
         main = main._replace(main_loop=main.main_loop[:-1])
         delta = rows.delta(problem, clear_dq=False)

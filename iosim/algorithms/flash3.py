@@ -29,6 +29,7 @@ _ASCENDING_TILE_K = tuple(sorted(_TILE_K))
 _FEW_QUERIES = 64
 _NARROW_STAGES, _KEYS_IN_FLIGHT = 4, 256
 _QUARTERS_BYTES = 1024  # in fp8, P times a tile of these gives its rows' sums
+_READERS_OF_A_TRANSPOSED_KEY = 1600  # where both ways took as long, on an H100
 _SWIZZLE_ROWS = 8  # TMA takes pages of a multiple of these
 _CONSUMER_REGISTERS = {64: 255, 128: 240, 192: 160}  # by tile_q
 _REGISTERS_BESIDE_GATHERING = {64: 255, 128: 216, 192: 152}  # a producer of pages keeps more
@@ -59,6 +60,15 @@ def _packed(problem: Problem, tiles: Tiles) -> tuple[Tiles, int]:
     return Tiles(rows // heads, *tiles[1:]), heads
 
 
+def _transposes_first(problem: Problem) -> bool:
+    """The tensor cores transpose 16-bit operands as they read them, but not 8-bit ones. A launch of
+    its own pays if many rows see each key. Otherwise each work tile transposes what it loads."""
+    if problem.dtype != "fp8":
+        return False
+    pairs = sum(mask.visible_pairs() * heads for mask, heads in problem.domain.head_masks())
+    return pairs > _READERS_OF_A_TRANSPOSED_KEY * problem.domain.keys
+
+
 def stages(problem: Problem, gpu: Gpu, tiles: Tiles) -> tuple[Launch, ...]:
     t = tensors(problem)
     widths, consumers = wgmma_depths(problem), max(1, tiles.tile_q // 64)
@@ -76,11 +86,12 @@ def stages(problem: Problem, gpu: Gpu, tiles: Tiles) -> tuple[Launch, ...]:
         stores_by_tma=room.holds_output,
     )
     work = flash2.iteration_work(problem, tiles, widths, consumers)
-    if handed := _handover_bytes(problem, tiles):
+    values = t.v_transposed if _transposes_first(problem) else t.v
+    transposed_bytes = tiles.tile_k * widths[1] * (problem.dtype == "fp8" and values == t.v)
+    if passed := transposed_bytes + _handover_bytes(problem, tiles):
         work = work._replace(
-            shared_read_bytes=work.shared_read_bytes + handed, shared_write_bytes=handed
+            shared_read_bytes=work.shared_read_bytes + passed, shared_write_bytes=passed
         )
-    values = t.v_transposed if problem.dtype == "fp8" else t.v
     tiles, heads = _packed(problem, tiles)
     main, *combine = flash2.query_outer_launches(
         "flash3",
@@ -98,7 +109,6 @@ def stages(problem: Problem, gpu: Gpu, tiles: Tiles) -> tuple[Launch, ...]:
     found = flash2.launched((main, *combine), problem, gpu)
     if values == t.v:
         return found
-    # The tensor cores transpose 16-bit operands as they read them, but not 8-bit ones.
     transpose = Launch(
         "transpose V",
         "transpose_v",

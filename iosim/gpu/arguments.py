@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from iosim.algorithms.flash3 import PANEL_BYTES
 from iosim.algorithms.layout import depth, page_box
 from iosim.algorithms.tensors import tensors
 from iosim.core.launch import BETWEEN_BLOCKS, Axis, Launch, Move
@@ -19,9 +20,9 @@ from iosim.core.problem import Problem
 from iosim.gpu import tables, tensor_map
 from iosim.gpu.arrays import Arrays, DeviceArray, shape_of
 
-_SHAPE = struct.Struct("4Q18i4f2Qq3Q")
+_SHAPE = struct.Struct("4Q2i24I12i4f2Qq3Q")
 TENSOR = struct.Struct("Q4qQ")
-_MAPPED_TENSOR = struct.Struct(f"{tensor_map.MAP_BYTES}s2Q48x")
+_AFTER_MAPS = struct.Struct("2Q48x")  # the rest of a MappedTensor
 _POOL = struct.Struct(f"{TENSOR.format}16x")  # follows its map in a PagedInput
 _ANY_POOL = 2**31 - 1  # pages: only the page table says which exist
 _ROWS_PER_ADDITION = 64  # a consumer warpgroup's piece of dQ
@@ -54,6 +55,15 @@ def address_of(array: DeviceArray | None) -> int:
     return 0 if array is None else int(array.data.ptr)
 
 
+def as_divisors(*values: int) -> tuple[int, ...]:
+    """The fields of a Divisor (kernels/divisor.cuh) for each."""
+    fields: tuple[int, ...] = ()
+    for value in values:
+        shift = 31 + (value - 1).bit_length()
+        fields += value, ceil_div(1 << shift, value), shift
+    return fields
+
+
 class Arguments:
     """Of one launch. All that does not depend on the `Inputs` is worked out once."""
 
@@ -68,12 +78,17 @@ class Arguments:
             self._tensors += [argument] * (
                 2 if move.tensor == t.k and problem.latent else 1
             )  # V is K
-        units = problem.heads // launch.heads_per_tile * (1 if problem.lengths else problem.batch)
-        self._launch, self._heads = launch, (problem.heads, problem.group)
+        per_sequence = problem.heads // launch.heads_per_tile
+        units = per_sequence * (1 if problem.lengths else problem.batch)
+        self._launch, self._heads = launch, problem.heads
         self._lists = (*map(address_of, self._tables.arrays), *self._tables.strides)
-        self._units = units, min(launch.heads_per_group, units)
-        self._order = launch.last_tile_first, 1 if launch.split_keys else launch.splits
-        self._parts = launch.heads_per_split, max(move.tensor.parts for move in launch.moves)
+        self._per_group = min(launch.heads_per_group, units)
+        self._last_group, in_last_group = divmod(units - 1, self._per_group)
+        self._splits = as_divisors(1 if launch.split_keys else launch.splits)
+        shares = launch.heads_per_tile // launch.heads_per_split
+        self._others = as_divisors(self._per_group, in_last_group + 1, per_sequence)
+        self._others += as_divisors(shares, launch.splits // shares, problem.group)
+        self._parts = max(move.tensor.parts for move in launch.moves)
         self._per_outer_tile = units * launch.splits * launch.slices()
         listed = self._tables.arrays[0]
         self._listed_counts = None if listed is None else (len(listed), launch.work_tile_count())
@@ -90,19 +105,22 @@ class Arguments:
         views, scale, value_scale, band, tallies, sinks, ranges = inputs
         scores = scale, scale * math.log2(math.e), value_scale, self._softcap, sinks
         outer_tiles, work_tiles = self.counts(band)
-        sizes = band.n, band.n_kv, *self._heads, band.causal, band.window or 0, band.top_left
-        work = *self._units, outer_tiles, *self._order, work_tiles, *self._parts, counter
+        divisors = *self._splits, *as_divisors(self._per_group * outer_tiles), *self._others
+        sizes = band.n, band.n_kv, self._heads, band.causal, band.window or 0, band.top_left
+        order = outer_tiles, self._launch.last_tile_first, work_tiles, self._last_group
+        work = *order, self._parts, counter
         pages, own_ranges = (0, 0, 0), ranges[self._launch.outer == "key"]
         if table := self._page_table:
             address, _, sequence_bytes, _, _ = views[table.name]
             tally = address_of(tallies[table.name]) if tallies else 0
             pages = address, sequence_bytes // table.element_bytes, tally
         rest = *pages, address_of(tallies[BETWEEN_BLOCKS]) if tallies else 0, own_ranges
-        packed = [_SHAPE.pack(*self._lists, *sizes, *work, *scores, *rest)]
+        packed = [_SHAPE.pack(*self._lists, *divisors, *sizes, *work, *scores, *rest)]
         for name, mapping, strides in self._tensors:
             tally = address_of(tallies[name]) if tallies else 0
             if mapping:
-                mapped = _MAPPED_TENSOR.pack(*mapping.maps(views[name], band, owned), tally)
+                maps, per_sequence = mapping.maps(views[name], band, owned)
+                mapped = maps + _AFTER_MAPS.pack(per_sequence, tally)
                 packed.append(mapped + _POOL.pack(*views[name], tally) if mapping.paged else mapped)
             elif strides:
                 packed.append(TENSOR.pack(views[name][0], *strides, tally))
@@ -145,19 +163,18 @@ class _Mapping(NamedTuple):
             sizes = tensor.width, tensor.page_size or 0, problem.kv_heads, _ANY_POOL
             box = page_box(problem, launch.tile_k), 1
             return cls(*sizes, None, tensor.element_bytes, box, transposed=False, paged=True)
-        transposed = tensor.transposed
         if tensor.rows == "key":
             heads, lengths = problem.kv_heads, problem.kv_lengths
-            box = depth(problem) if transposed else launch.tile_k, 1
+            box = depth(problem) if tensor.transposed else launch.tile_k, 1
         else:
             heads, lengths = problem.heads, problem.lengths
             packed_heads = launch.heads_per_tile if launch.outer == "query" else 1
             box = _ROWS_PER_ADDITION if kind == "add" else launch.tile_q, packed_heads
         extents = tensor.width, tensor.rows, heads, problem.batch
-        return cls(*extents, lengths, tensor.element_bytes, box, transposed)
+        return cls(*extents, lengths, tensor.element_bytes, box, tensor.transposed)
 
     def maps(self, view: View, band: Mask, owned: list[object]) -> tuple[bytes, int]:
-        """The tensor's map, or the address of one for each sequence. Those let TMA clip a ragged
+        """The tensor's maps, or the address of each sequence's. Those let TMA clip a ragged
         tile at its sequence's end."""
         address, _, sequence_bytes, head_bytes, row_bytes = view
         strides = row_bytes or 16, head_bytes or 16, sequence_bytes or 16
@@ -172,11 +189,13 @@ class _Mapping(NamedTuple):
         pieces = zip(accumulate(sizes, initial=address), self.lengths, strict=False)
         packed = b"".join(self._encode(start, n, 1, strides) for start, n in pieces)
         owned.append(maps := cupy.asarray(np.frombuffer(packed, np.uint8)))
-        return b"", address_of(maps)
+        return bytes(len(packed) // len(self.lengths)), address_of(maps)
 
     def _encode(self, address: int, n: int, sequences: int, strides: tuple[int, int, int]) -> bytes:
-        columns, rows = (
-            (ceil_div(n, 16) * 16, self.columns) if self.transposed else (self.columns, n)
-        )
+        columns, rows, size = self.columns, n, self.element_bytes
+        widths = tensor_map.panel_widths(columns, size)
+        if self.transposed:
+            columns, rows, widths = ceil_div(n, 16) * 16, columns, (PANEL_BYTES // size,)
         extents = columns, rows, self.heads, sequences
-        return tensor_map.encode(address, extents, strides, self.element_bytes, self.box)
+        maps = [tensor_map.encode(address, extents, strides, size, (w, *self.box)) for w in widths]
+        return b"".join(maps)

@@ -38,7 +38,10 @@ class Kernel:
 
     def __init__(self, launch: Launch, build: tuple[str, sources.Defines], gpu: Gpu) -> None:
         self.launch, loaded = launch, compiler.load(*build)
-        loaded.max_dynamic_shared_size_bytes = launch.block.shared_bytes
+        self._gpu, self._shared_bytes = gpu, [launch.block.shared_bytes]
+        if launch.dependent and not launch.main_loop and not launch.block.shared_bytes:
+            self._shared_bytes = _spreading(launch.block.per_sm(gpu), loaded.shared_size_bytes, gpu)
+        loaded.max_dynamic_shared_size_bytes = max(self._shared_bytes)
         self._function = ctypes.c_void_p(loaded.kernel.ptr)
         attributes = [_Attribute(_CLUSTER_SIZE, 0, launch.splits, 1, 1)] if launch.joined else []
         if "dependent_launch" in gpu.architecture.features:
@@ -48,10 +51,19 @@ class Kernel:
     def start(self, blocks: int, packed: Any, stream: int) -> None:
         library: Any = driver()
         block, attributes = self.launch.block, self._attributes
-        sizes = blocks, 1, 1, block.threads, 1, 1, block.shared_bytes
+        rounds = min((blocks - 1) // self._gpu.sms, len(self._shared_bytes) - 1)
+        sizes = blocks, 1, 1, block.threads, 1, 1, self._shared_bytes[rounds]
         config = _CONFIG.pack(*sizes, stream, ctypes.addressof(attributes), len(attributes))
         if status := library.cuLaunchKernelEx(config, self._function, packed, None):
             raise CheckError(f"The driver refused to launch {self.launch.kernel} (error {status}).")
+
+
+def _spreading(most_blocks: int, static_bytes: int, gpu: Gpu) -> list[int]:
+    """Blocks that start early would crowd onto the first SMs that come free. So they ask for shared
+    memory that they do not use: as much as leaves room for 1, 2, 3... of them, and at last none."""
+    own_bytes = static_bytes + gpu.reserved_shared_bytes
+    shares = (gpu.shared_bytes_per_sm // max(2, blocks) for blocks in range(1, most_blocks))
+    return [*(max(0, share // 128 * 128 - own_bytes) for share in shares), 0]
 
 
 @dataclass(slots=True)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from iosim.algorithms.flash3 import PANEL_BYTES
+from iosim.core.masks import ceil_div
 from iosim.errors import CheckError
 from iosim.gpu.device import driver
 
 MAP_BYTES = 128
-_ALIGNMENT = 64
+_ALIGNMENT, _CHUNK_BYTES = 64, 16
 # From the driver's enumerations CUtensorMapDataType, ...Swizzle and ...L2promotion. Loads only
 # move bits, so their type gives just the size. Sums are made in fp32.
 _DATA_TYPES = {1: 0, 2: 1, 4: 7}
@@ -21,15 +22,23 @@ _Room = ctypes.c_char * (MAP_BYTES + _ALIGNMENT)
 _EVERY_ELEMENT = struct.pack("4I", 1, 1, 1, 1)
 
 
+@cache
+def panel_widths(columns: int, element_bytes: int) -> tuple[int, ...]:
+    """In columns: of a row's whole panels if it has any, and of what is left, in whole chunks."""
+    row_bytes = ceil_div(columns * element_bytes, _CHUNK_BYTES) * _CHUNK_BYTES
+    whole, rest = divmod(row_bytes, PANEL_BYTES)
+    return tuple(size // element_bytes for size in (PANEL_BYTES * bool(whole), rest) if size)
+
+
 @lru_cache(maxsize=4096)  # an allocator hands out the same addresses again and again
 def encode(
     address: int,
     extents: tuple[int, int, int, int],
     strides_bytes: tuple[int, int, int],
     element_bytes: int,
-    box: tuple[int, int],
+    box: tuple[int, int, int],
 ) -> bytes:
-    """A map of (column, row, head, sequence) whose box is one panel of (rows, heads)."""
+    """A map of (column, row, head, sequence) whose box is one panel of (columns, rows, heads)."""
     library = driver()
     assert library is not None
     room = _Room()
@@ -41,7 +50,7 @@ def encode(
         ctypes.c_void_p(address),
         struct.pack("4Q", *extents),
         struct.pack("3Q", *strides_bytes),
-        struct.pack("4I", PANEL_BYTES // element_bytes, *box, 1),
+        struct.pack("4I", *box, 1),
         _EVERY_ELEMENT,
         0,  # not interleaved
         _SWIZZLE_128,

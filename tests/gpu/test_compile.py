@@ -62,7 +62,9 @@ def test_every_kernel_compiles_for_hopper_without_spills():
         wanted += builds("h100", "flash2", large(d, pass_="both"))
         wanted += builds("h100", "flash3", large(d, pass_="both"))
     wanted += builds("h100", "flash3", decoding(96), splits=2)
-    wanted += builds("h100", "flash3", large(96, kv_heads=4, pass_="backward"), splits=2)
+    for d in (64, 96, 128):  # the most that a producer has to work out, with the fewest registers
+        wanted += builds("h100", "flash3", large(d, kv_heads=4, pass_="backward"), splits=2)
+    wanted += builds("h100", "flash3", Problem(512, 64, dtype="fp8"))
     for name in ("flash3", "decode"):
         wanted += builds("h100", name, decoding(128, page_size=16), splits=40)
     for name in ("latent", "decode"):

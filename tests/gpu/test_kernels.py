@@ -405,11 +405,14 @@ def test_decode_reads_each_kv_head_once(heads, kv_heads, d, dtype, kv_dtype):
     assert tally(schedule)["K"] == (2 * kv_heads * 2053 * d, 0)
 
 
-@pytest.mark.parametrize("d", [64, 128, 256])
-def test_fp8(d):
+@pytest.mark.parametrize(("d", "tile_q"), [(40, 64), (64, 192), (128, 128), (200, 64), (256, 128)])
+@pytest.mark.parametrize(("group", "launches"), [(2, 1), (32, 2)])
+def test_fp8(d, tile_q, group, launches):
+    """V has a launch to transpose it only if many rows see each key."""
     for shape in ({"n": 331, "n_kv": 709, "batch": 2}, {"causal": True, **VARIED}):
-        problem = Problem(d=d, heads=4, kv_heads=2, dtype="fp8", **shape)
-        schedule = scheduled("flash3", problem, (128, 128))
+        problem = Problem(d=d, heads=2 * group, kv_heads=2, dtype="fp8", **shape)
+        schedule = scheduled("flash3", problem, (tile_q, 128))
+        assert len(schedule.launches) == launches
         assert_right(schedule)
         assert_tally_matches(schedule)
 

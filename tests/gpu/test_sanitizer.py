@@ -26,6 +26,7 @@ CASES = [
     ("flash3", {"n": 3, "n_kv": 1331, "d": 64}, 9),
     ("flash3", {"n": 130, "d": 256, "heads": 70}, 1),
     ("flash3", {"d": 128, "dtype": "fp8", **RAGGED}, 1),
+    ("flash3", {"d": 40, "dtype": "fp8", "n": 450, "n_kv": 200, "heads": 4, "kv_heads": 1}, 1),
     ("decode", {"n": 1, "n_kv": 1031, "d": 128, "heads": 8, "kv_heads": 2}, 3),
     ("decode", {"n": 3, "n_kv": 1031, "d": 64, "heads": 8, "kv_heads": 1, "kv_dtype": "fp8"}, 1),
 ]

@@ -15,13 +15,12 @@ import numpy as np
 from iosim.algorithms.schedule import Schedule
 from iosim.core.launch import Launch, Tensor
 from iosim.core.masks import ceil_div
-from iosim.core.problem import Problem
-from iosim.gpu.arguments import TENSOR, address_of, view_of
+from iosim.gpu.arguments import TENSOR, address_of, as_divisors, view_of
 from iosim.gpu.arrays import BITS, Arrays, DeviceArray
 from iosim.gpu.launch import Call, kernels_of, pointers
 
 FIRST_STATE = "first state"  # an array to read in place of "state", which is then only written
-_RECURRENCE = struct.Struct("11Q2if4x")
+_RECURRENCE = struct.Struct("Q15I2if")
 _MEMBERS = (  # of Arrays, in order
     *("Q", "K", "V", "U", "O", "g", "beta", "T", FIRST_STATE, "state", "chunk states"),
     *("segment sums", "segment starts", "segment decays", "transitions"),
@@ -68,15 +67,11 @@ class _Sizes:
         if problem.lengths:
             self._listed = _listed(launch, problem.lengths, schedule.tiles.tile_k)
             tiles = len(self._listed)
-        self._divisors = _with_inverses(launch, problem, tiles)
+        radices = launch.splits, launch.heads_per_group, tiles, problem.heads, problem.group
+        self._divisors = as_divisors(*radices)
 
     def pack(self, scale: float) -> bytes:
         return _RECURRENCE.pack(address_of(self._listed), *self._divisors, *self._sizes, scale)
-
-
-def _with_inverses(launch: Launch, problem: Problem, tiles: int) -> list[int]:
-    divisors = launch.splits, launch.heads_per_group, tiles, problem.heads, problem.group
-    return [number for each in divisors for number in (each, ceil_div(2**63, each))]
 
 
 class Launcher:
