@@ -10,7 +10,7 @@
 static_assert(TILE_K == 128 && TILE_Q == (D <= 64 ? 128 : 64), "two pieces must cover dQ");
 
 // Shared memory's bandwidth sets the pace, so where registers allow, they hold some of V's columns.
-constexpr int HELD = SOFTCAP || RANGES || D < 64 ? 0 : 64;
+constexpr int HELD = SOFTCAP || RANGES || D < 64 ? 0 : D < 128 ? D : 64;
 // Whether the sums start from what has to be subtracted: S - log-sum-exp, and dP - delta. A cap
 // comes between S and the log-sum-exp, and a tile of 128 queries leaves too few registers.
 constexpr bool SEEDED = !SOFTCAP && TILE_Q == 64;

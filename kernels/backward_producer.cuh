@@ -6,6 +6,9 @@
 using Input = MappedTensor<2>;
 constexpr int KEY_STAGES = D <= 64 ? 2 : 1;  // narrow work tiles are short, and leave room
 
+// The launch ahead is delta.cu. It has waited for the call's inputs before it lets this one start.
+constexpr bool WAITS_FOR_INPUTS = false;
+
 struct Tiles {
   Panels<TILE_K, 2 * D> k[KEY_STAGES], v[KEY_STAGES];
   Panels<TILE_Q, 2 * D> q[STAGES], d_out[STAGES];
@@ -62,7 +65,7 @@ struct Stream {
 DEVICE void load_queries(Tiles& tiles, Stream& stream, const Shape& shape, const Input& q,
                          const Input& d_out) {
   u32 item = 0;
-  stream.queue.lead(shape, [&](const WorkTile& work, u32) {
+  stream.queue.lead<WAITS_FOR_INPUTS>(shape, [&](const WorkTile& work, u32) {
     q.acquire(work), d_out.acquire(work);
     NO_UNROLL for (int index = 0; index < work.iters; index++, item++) {
       const Iteration iter = find_iter(shape, work, index);
@@ -76,7 +79,7 @@ DEVICE void load_queries(Tiles& tiles, Stream& stream, const Shape& shape, const
 }
 
 DEVICE void load_keys(Tiles& tiles, Stream& stream, const Input& k, const Input& v) {
-  stream.queue.follow([&](const WorkTile& work, u32 round) {
+  stream.queue.follow<WAITS_FOR_INPUTS>([&](const WorkTile& work, u32 round) {
     if (!elected()) return;
     k.acquire(work), v.acquire(work);
     Barrier& full = stream.key_ring.claim(round);

@@ -14,7 +14,7 @@ struct PagedInput {
   template <class P>
   DEVICE void load(P& tile, Barrier& full, const Pages& pages, const WorkTile& work) const {
     if constexpr (PAGE_BOX % 8) pages.gather<1>(tile, pool, work);
-    else if (pages.first_key + TILE_K > work.n_kv) pages.gather<1>(tile, pool, work);
+    else if (pages.first_key + TILE_K > work.n_kv) pages.gather<1, 4>(tile, pool, work);
     else request(tile, full, pages, work);
     full.arrive_after_copies();
   }

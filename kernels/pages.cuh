@@ -37,7 +37,7 @@ struct Pages {
   }
 
   // WARPS warps start to copy the tile. Eight neighbouring lanes take a cache line of one row.
-  template <int WARPS, class T, int BYTES, int COLUMNS>
+  template <int WARPS, int UNROLLED = TILE_K, class T, int BYTES, int COLUMNS>
   DEVICE void gather(const T& tile, const Tensor<BYTES, COLUMNS>& pool,
                      const WorkTile& work) const {
     constexpr int LANES = T::CHUNKS < 8 ? T::CHUNKS : 8, STEP = WARPS * 32 / LANES;  // rows
@@ -46,7 +46,8 @@ struct Pages {
     const int own_chunk = thread % LANES, rows_left = work.n_kv - first_key - own_row;
     const char* head = pool.data + work.kv_head * pool.head_bytes + 16 * own_chunk;
     asm volatile("" : "+l"(head));  // or each row adds those terms up again
-    UNROLL for (int row = 0; row < TILE_K; row += STEP) {
+#pragma unroll UNROLLED
+    for (int row = 0; row < TILE_K; row += STEP) {
       const char* token = head + page_of(row + own_row, row + warps_row) * pool.batch_bytes +
                           place_of(row + own_row) * pool.row_bytes;
       UNROLL for (int chunk = 0; chunk < T::CHUNKS && row + own_row < TILE_K; chunk += LANES) {

@@ -27,26 +27,28 @@ struct WorkQueue {
   }
 
   // Calls run(work, round) for each work tile that this thread draws. `round` counts them.
-  template <class F>
+  template <bool WAITS = true, class F>
   DEVICE void lead(const Shape& shape, F run) {
     ring.full[0].arrive();
-    follow_previous_launch();
+    if (WAITS) follow_previous_launch();
     for (u32 round = 0;;) {
       run(work_tiles[round % SLOTS], round);
       // Every work tile draws one number, so the counter has wrapped to 0 when the launch ends.
       const u32 index = gridDim.x + atomicInc(drawn + shape.counter, shape.work_tiles - 1);
       Barrier& full = ring.claim(++round);
       WorkTile& next = work_tiles[round % SLOTS];
-      if (index >= shape.work_tiles) return next.iters = -1, full.arrive();
-      find_work(shape, index, next);
+      if (index < shape.work_tiles) find_work(shape, index, next);
+      else next.iters = -1;
       full.arrive();
+      if (index >= shape.work_tiles) break;
     }
+    if (blockIdx.x == gridDim.x - 1) outlast_previous_launch();  // the others free their SMs
   }
 
   // The same for a whole warp that follows.
-  template <class F>
+  template <bool WAITS = true, class F>
   DEVICE void follow(F run) {
-    follow_previous_launch();
+    if (WAITS) follow_previous_launch();
     for (u32 round = 0; ring.wait(round), work_tiles[round % SLOTS].iters >= 0; round++) {
       run(work_tiles[round % SLOTS], round);
       ring.release(round);

@@ -50,12 +50,25 @@ DEVICE u32 unhoisted(u32 value) {
 // Programmatic dependent launch, from Hopper on: a kernel may start before the one ahead of it in
 // the stream has ended, and waits here for that. Until then it may read only its own tables. If it
 // LEADS, the call's next kernel may start at once, which hides the cost of starting it.
+//
+// One that OVERLAPS needs nothing of the kernel ahead, which has itself waited before it let this
+// one start. So it takes each SM as that comes free, and only has to end last.
 DEVICE void follow_previous_launch() {
 #if __CUDA_ARCH__ >= 900
+#if OVERLAPS
+  asm volatile("fence.acq_rel.gpu;" ::: "memory");  // empties the SM's cache
+#else
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 #if LEADS
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
+#endif
+}
+
+DEVICE void outlast_previous_launch() {
+#if OVERLAPS
+  asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 

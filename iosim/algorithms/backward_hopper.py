@@ -57,10 +57,11 @@ def stages(problem: Problem, gpu: Gpu, tiles: Tiles, deterministic: int = 0) -> 
     if _is_wide(problem):
         main = main._replace(main_loop=main.main_loop[:-1])
         delta = rows.delta(problem, clear_dq=False)
-    if _is_wide(problem) or deterministic:
-        dq = _query_gradient(problem, gpu)
-        main = main._replace(pair_flops=main.pair_flops - dq.pair_flops)
-    return layout.with_pdl((delta, main, *sums, dq), gpu)
+    if not _is_wide(problem) and not deterministic:
+        return layout.with_pdl((delta, main, *sums, dq), gpu)
+    dq = _query_gradient(problem, gpu)
+    main = main._replace(pair_flops=main.pair_flops - dq.pair_flops)
+    return layout.with_pdl((delta, main, dq, *sums), gpu)
 
 
 def _query_gradient(problem: Problem, gpu: Gpu) -> Launch:
@@ -85,6 +86,7 @@ def _query_gradient(problem: Problem, gpu: Gpu) -> Launch:
         epilogue=store(t.dq),
         pass_="backward",
         pair_flops=2 * problem.d,
+        overlaps=True,
     )
 
 

@@ -226,6 +226,7 @@ class Launch(NamedTuple):
     uses_tile_table: bool = False  # blocks first look up their work tile, and any TMA maps
     dependent: bool = False  # programmatic dependent launch: it starts while the last one runs
     leads: bool = False  # the next launch is dependent
+    overlaps: bool = False  # it needs nothing of the last one, and takes each SM that that frees
     queries: range | None = None  # in a mixed batch, it serves only sequences with so many
     observed: Observed | None = None  # if it is a user's own, whose domain says nothing
 

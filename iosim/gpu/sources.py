@@ -115,6 +115,7 @@ def defines(launch: Launch, problem: Problem) -> Defines:
         "SPLIT": int(launch.splits > 1),
         "JOINED": int(bool(launch.joined)),
         "LEADS": int(launch.leads),
+        "OVERLAPS": int(launch.overlaps),
         "STORES_BY_TMA": int(block.stores_by_tma),
         "PART_BYTES": next((t.element_bytes for t in partials), 4),
         "PART_GROUPS": launch.part_groups,

@@ -12,7 +12,11 @@ LABEL = re.compile(r"(\$L__\w+):")
 JUMP = re.compile(r"bra(?:\.uni)?\s+(\$L__\w+);")
 
 
-def accesses_before_waiting(ptx: bytes) -> list[str]:
+# A launch behind one of its own call, which has waited, may draw work and have TMA load its inputs.
+LOADS_INPUTS = re.compile(r"cp\.async\.bulk\.tensor\S*\.shared::cluster\.global|atom\.global\.inc")
+
+
+def accesses_before_waiting(ptx: bytes, wait: str = "griddepcontrol.wait") -> list[str]:
     lines = [line.strip() for line in ptx.decode().partition(".entry")[2].splitlines()]
     labels = {found[1]: at for at, line in enumerate(lines) if (found := LABEL.match(line))}
     assert not any(line.startswith("brx") for line in lines), "a table of jumps is not followed"
@@ -23,6 +27,6 @@ def accesses_before_waiting(ptx: bytes) -> list[str]:
         reached.add(at)
         if jump := JUMP.search(lines[at]):
             ahead.append(labels[jump[1]])
-        if not lines[at].startswith(("griddepcontrol.wait", "bra", "ret;", "trap;", "exit;")):
+        if not lines[at].startswith((wait, "bra", "ret;", "trap;", "exit;")):
             ahead.append(at + 1)
     return [lines[at] for at in sorted(reached) if TOUCHES_A_TENSOR.search(lines[at])]

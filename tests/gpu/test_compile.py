@@ -3,6 +3,7 @@
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import pytest
 
@@ -11,7 +12,11 @@ from iosim.core.masks import BlockMask
 from iosim.core.problem import Problem
 from iosim.gpu import compiler, launch, sources
 from iosim.hardware.datasheet import load_gpu
-from tests.gpu.early_start import accesses_before_waiting
+from iosim.prediction.planner import plan
+from tests.gpu.early_start import LOADS_INPUTS, accesses_before_waiting
+
+DETERMINISTIC = "flash3:deterministic=1"
+LOAD_EARLY = ("backward_hopper", "backward_keys")
 
 
 @pytest.fixture(autouse=True)
@@ -39,8 +44,16 @@ def logs(wanted):
     assert all(result.cubin.startswith(b"\x7fELF") for result in compiled)
     for (kernel, macros, arch), result in zip(distinct, compiled, strict=True):
         if int(re.sub(r"\D", "", arch)) >= 90 and kernel != "random_normal":  # CuPy launches that
-            assert accesses_before_waiting(result.ptx) == [], (kernel, macros)
+            assert unsafe_accesses(kernel, macros, result.ptx) == [], (kernel, macros)
     return [(one, result.log) for one, result in zip(distinct, compiled, strict=True)]
+
+
+def unsafe_accesses(kernel, macros, ptx):
+    if macros["OVERLAPS"]:
+        assert b"griddepcontrol.wait" in ptx  # or it might end before the launch ahead does
+        return accesses_before_waiting(ptx, "fence.acq_rel.gpu")
+    early = accesses_before_waiting(ptx)
+    return [line for line in early if kernel not in LOAD_EARLY or not LOADS_INPUTS.match(line)]
 
 
 def large(d, **options):
@@ -109,6 +122,25 @@ def test_ranges_and_a_soft_cap_compile_in_both_passes(card, name, d):
 def test_a_kernel_that_does_not_wait_for_the_one_ahead_is_noticed(name):
     ptx = compiler.compile_kernel(*builds("h100", name, large(64))[0]).ptx
     assert accesses_before_waiting(ptx.replace(b"griddepcontrol.wait;", b""))
+
+
+@pytest.mark.parametrize("splits", [1, 2])
+@pytest.mark.parametrize(("name", "d"), [("flash3", 64), ("flash3", 256), (DETERMINISTIC, 128)])
+def test_what_is_touched_early_is_not_written_by_the_launch_ahead(name, d, splits):
+    problem, gpu = large(d, pass_="backward"), load_gpu("h100")
+    tiles = plan(problem, gpu, name).tiles._replace(splits=splits)
+    early = 0
+    for ahead, own in pairwise(plan(problem, gpu, name, tiles).launches):
+        written = {move.tensor for move in ahead.moves if move.kind != "load"}
+        if own.kernel in LOAD_EARLY:
+            by_tma = {m.tensor for m in own.moves if m.kind == "load" and m.tensor.columns == "d"}
+            assert not ahead.overlaps
+            assert not by_tma & written
+        if own.overlaps:
+            assert not {move.tensor for move in own.moves} & written
+            assert not {move.tensor for move in own.epilogue} & {m.tensor for m in ahead.moves}
+        early += own.kernel in LOAD_EARLY or own.overlaps
+    assert early == 1 + (d > 64)
 
 
 def test_tallying_and_ablated_builds_compile():

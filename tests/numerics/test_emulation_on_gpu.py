@@ -10,7 +10,8 @@ from iosim.numerics.emulation import Emulation, Quantised
 from iosim.numerics.rounding import FORMATS, MULTIPLIERS
 from iosim.sim import reference
 
-QUERIES, CHECKED = 132 * 128, 16  # enough queries that no kernel splits its keys
+# Whole waves of tiles of any size, so that the keys are not split: that would round once more.
+QUERIES, CHECKED = 132 * 384, 16
 
 
 def with_bytes_for_weights(emulation):
