@@ -4,10 +4,11 @@
     iosim bench --shapes shapes.csv --out benchmarks/data/fit/own_h100.csv
 
 `fit` covers every algorithm and pass, with unlikely tiles too. `usual` and `defaults` have the
-planner's own tiles, which is what most people run. `rivals`, `long`, `few`, `training` and `fp8`
-have the configurations between which the planner must decide. Those are fitted, and the other two
-never are. `tune` has the configurations that `iosim tune` ranks first, to see how good its first
-choice is. `test` has the planner's tiles, also for windows, unequal lengths, few queries and fp8.
+planner's own tiles, which is what most people run. `rivals`, `long`, `few`, `training`, `fp8` and
+`splits` have the configurations between which the planner must decide. Those are fitted, and the
+other two never are.
+`tune` has the configurations that `iosim tune` ranks first, to see how good its first choice is.
+`test` has the planner's tiles, also for windows, unequal lengths, few queries and fp8.
 Tiles are chosen by the model of the day, so the measurement files are the record.
 """
 
@@ -25,6 +26,7 @@ from iosim.core.launch import Tiles
 from iosim.core.measurements import SHAPE_COLUMNS, problem_cells
 from iosim.core.problem import Problem
 from iosim.formats.csvfile import write_table
+from iosim.gpu.sources import why_no_kernel
 from iosim.hardware.datasheet import Gpu, load_gpu
 from iosim.prediction.cost import cost
 from iosim.prediction.planner import plan
@@ -75,6 +77,7 @@ TEST_PLAN = (
     ("tiled", "training", 10),
 )
 FEW_SHAPES, LONG_SHAPES, TRAINING_SHAPES, FP8_SHAPES = 45, 36, 50, 50
+SPLIT_ROUNDS = 14
 UNUSUAL_SHAPES = 10  # of each sort
 TUNE_KINDS = ("prefill", "prefill", "decode") * 20
 TUNE_RANKS = 6
@@ -174,6 +177,34 @@ def fp8_schedules(rng: random.Random, gpu: Gpu) -> Iterator[Schedule]:
         yield from rivals(rng, tune(_in_fp8(rng, gpu), gpu), best=1, others=2, within=1.5)
 
 
+def _hard_to_split(rng: random.Random, gpu: Gpu) -> Iterator[Problem]:
+    """A chunk of a prompt on a long cache, also in fp8; a few causal heads; a backward pass with
+    large groups; and a short one with wide heads."""
+    for dtype in ("fp16", "fp16", "fp8"):
+        cached = _shape(rng, gpu, "tiled", "decode")
+        n = min(cached.n_kv, round(2 ** rng.uniform(6 if dtype == "fp16" else 3, 9)))
+        yield replace(cached, n=n, causal=True, dtype=dtype, kv_dtype=dtype)
+    heads, group, d = rng.randint(2, 10), rng.choice((8, 12, 16)), rng.choice(WIDTHS)
+    yield Problem(rng.randint(2000, 7000), d, heads=heads, causal=True)
+    shared: dict[str, Any] = {"pass_": "backward", "causal": True, "kv_heads": heads}
+    n, batch = rng.randint(1500, 3500), rng.randint(2, 5)
+    yield Problem(n, min(d, 128), batch=batch, heads=heads * group, **shared)
+    shared["causal"] = rng.random() < 0.5
+    n, heads = rng.randint(300, 2500), heads * rng.choice((1, 2, 4))
+    yield Problem(n, rng.choice((192, 256)), heads=heads, **shared)
+
+
+def split_schedules(rng: random.Random, gpu: Gpu) -> Iterator[Schedule]:
+    """The best of each height of tile and number of splits, for the first four of those."""
+    for problem in (p for _ in range(SPLIT_ROUNDS) for p in _hard_to_split(rng, gpu)):
+        ways: dict[tuple[int, int], Schedule] = {}
+        for candidate in tune(problem, gpu).candidates:
+            schedule = candidate.cost.schedule
+            if candidate.cost.predicted_us < LONGEST_US and not why_no_kernel(schedule):
+                ways.setdefault((schedule.tiles.tile_q, schedule.tiles.splits), schedule)
+        yield from [*ways.values()][:4]
+
+
 def default_schedules(
     rng: random.Random, gpu: Gpu, kinds: Sequence[tuple[str, str, int]] = DEFAULT_PLAN
 ) -> Iterator[Schedule]:
@@ -205,6 +236,7 @@ PURPOSES = {
     "long": long_schedules,
     "training": training_schedules,
     "fp8": fp8_schedules,
+    "splits": split_schedules,
     "tune": tune_schedules,
     "test": test_schedules,
 }
