@@ -98,23 +98,22 @@ struct Inbox {
 
   // `find(row)` gives a RowOfO.
   template <int MERGERS, class F>
-  DEVICE void merge(const Shape& shape, const WorkTile& work, const Tensor<2, VALUE_DIM>& out,
+  DEVICE void merge(const Shape& shape, const WorkTile work, const Tensor<2, VALUE_DIM>& out,
                     const LogSums& lse, int thread, F find) {
     // Few rows go to many threads, since the time is that of one thread's instructions.
     constexpr u32 PAIRS = ROWS <= 8 ? 1 : ROWS <= 16 ? 2 : 4, PIECES = D_V / 2 / PAIRS;
     constexpr int AT_ONCE = PAIRS == 1 ? MOST_BLOCKS : 4;
+    __builtin_assume(work.splits > 1);
+    full.wait(0);
     for (u32 i = thread; i < own_rows(shape, work) * PIECES; i += MERGERS) {
       const u32 first = i / PIECES * work.splits, piece = i % PIECES;
-      const auto [head, query] = find(first + work.split);
-      const Matrix<2> outputs = out.queries(work, head);
       Total<PAIRS> total = {MINUS_INFINITY};
-      full.wait(0);
       NO_UNROLL for (int block = 0; block < work.splits; block += AT_ONCE) {
         float log_sums[AT_ONCE];
         Rounded<PAIRS> pieces[AT_ONCE];
         UNROLL for (int j = 0; j < AT_ONCE; j++) {
           const bool exists = block + j < work.splits;
-          const Part& part = parts[first + block + j];
+          const Part& part = (parts + first + block)[j];
           log_sums[j] = exists ? part.log_sum : MINUS_INFINITY, pieces[j] = {};
           if (exists) pieces[j] = reinterpret_cast<const Rounded<PAIRS>*>(part.pairs)[piece];
         }
@@ -123,7 +122,9 @@ struct Inbox {
           total.add(log_sums[j], 1.f, [&](int pair) { return unpack(pieces[j].pairs[pair]); });
         if (AT_ONCE == MOST_BLOCKS) break;
       }
-      total.store(shape.value_scale, outputs, lse.statistics(work, head), query, 2 * PAIRS * piece);
+      const auto [head, query] = find(first + work.split);
+      total.store(shape.value_scale, out.queries(work, head), lse.statistics(work, head), query,
+                  2 * PAIRS * piece);
     }
   }
 };

@@ -83,6 +83,7 @@ def stages(problem: Problem, gpu: Gpu, tiles: Tiles) -> tuple[Launch, ...]:
         pipeline_stages=room.stages,
         overlapped=not problem.latent,
         gathers=layout.page_box(problem, tiles.tile_k) % _SWIZZLE_ROWS > 0,
+        exact_rows=True,
         stores_by_tma=room.holds_output,
     )
     work = flash2.iteration_work(problem, tiles, widths, consumers)

@@ -128,6 +128,7 @@ class Block(NamedTuple):
     pipeline_stages: int = 1  # iterations whose loads are held or in flight at once
     overlapped: bool = False  # the softmax runs under the GEMMs, by construction
     gathers: bool = False  # its producer copies small pages row by row, in place of TMA
+    exact_rows: bool = False  # TMA loads only the columns that exist, and fills in no zeros
     stores_by_tma: bool = False  # its result goes by way of shared memory, and it does not wait
     tf32_passes: int = 0  # if set, an fp32 GEMM is so many on the tensor cores, in TF32
     is_cut_down: bool = False  # its library's own tiles are more than the card can hold

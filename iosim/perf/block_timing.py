@@ -304,7 +304,8 @@ def _load_us(
     if launch.block.gathers:
         gather_ns = launch.tile_k * LOADS.gathered_key_ns + loop_bytes / LOADS.gathered_gb_per_s
         return float(gather_ns) / 1e3 * launch.block.threads / gpu.scheduler_threads
-    return loop_bytes * us_per_byte + misaligned_rows * float(LOADS.misaligned_row_ns) / 1e3
+    row_ns = LOADS.exact_row_ns if launch.block.exact_rows else LOADS.misaligned_row_ns
+    return loop_bytes * us_per_byte + misaligned_rows * float(row_ns) / 1e3
 
 
 def iteration_outputs(launch: Launch) -> float:

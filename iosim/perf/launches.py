@@ -57,7 +57,8 @@ def launch_times(
         missed = cold_share(cold_hbm, k, gpu) if warm_l2 else 1.0
         hbm_bytes = hbm.read_bytes * missed, (hbm.sustained_bytes - hbm.read_bytes) * missed
         mask_wait = _mask_wait(hbm, k) if k.l2_wait or k.hbm_wait else 0.0
-        times.append(launch_time(counted, hbm_bytes, gpu, k, mask_wait, outer_us=hbm.outer_us))
+        time = launch_time(counted, hbm_bytes, gpu, k, mask_wait, outer_us=hbm.outer_us)
+        times.append(time.overlapping(times[-1], gpu.sms) if counted.launch.overlaps else time)
     return times
 
 

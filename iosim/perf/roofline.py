@@ -35,6 +35,18 @@ class LaunchTime(NamedTuple):
     hbm_us: float
     l2_floor_us: float  # at L2's best rate, with no fitted cost
     constants: Constants
+    hidden_us: float = 0.0  # that it runs beside the launch ahead, which time_us leaves out
+
+    def overlapping(self, ahead: "LaunchTime", sms: int) -> "LaunchTime":
+        """Its time if it takes the SMs that the launch ahead leaves idle. The card's memory and
+        clock are shared, so it still takes their time."""
+        wanted = self.phases[0][0].blocks
+        idle_us = sum(
+            [p.rounds * tile_us * min(1.0, (sms - p.blocks) / wanted) for p, tile_us in ahead.phases]
+        )
+        shared_us = max(self.power_us, self.hbm_us, self.l2_floor_us)
+        hidden_us = max(0.0, min(idle_us, self.time_us - shared_us))
+        return self._replace(time_us=self.time_us - hidden_us, hidden_us=hidden_us)
 
     @property
     def terms_us(self) -> dict[str, float]:

@@ -29,7 +29,7 @@ Candidate = tuple[Algorithm, Tiles]
 Sketched = tuple[float, Candidate]  # with its sketch's time
 
 # Sketches only guess how varlen or block-sparse work tiles share out, and the few long ones of a
-# causal backward pass. So there the model itself weighs the best, within this factor.
+# backward pass. So there the model itself weighs the best, within this factor.
 IN_DOUBT, DOUBT_FACTOR = 4, 1.2
 # They also only estimate how a causal launch ends, which matters if it has a few waves, or so few
 # work tiles that they are split: so many queries for each SM. Then the model weighs two ways to cut
@@ -119,14 +119,26 @@ def _remembered(
     problem = _short(others).with_lengths(n, n_kv)
     queries_per_sm = problem.batch * problem.heads * problem.n // gpu.sms
     factor = 1.0
-    if problem.causal and pass_ == "backward":
+    if pass_ == "backward":
         factor = DOUBT_FACTOR
     elif problem.causal and (queries_per_sm in FEW_WAVES or queries_per_sm in FEW_TILES):
         factor = CAUSAL_DOUBT_FACTOR
     distinct: dict[tuple[int, int], Sketched] = {}
     for us, (kernel, tiles) in nearly_best(kernels, problem, gpu, pass_, factor):
         distinct.setdefault((tiles.tile_q, tiles.splits), (us, (kernel, tiles)))
-    return _weighed([*distinct.values()], 2, problem, gpu, pass_)
+    found = _weighed([*distinct.values()], 2, problem, gpu, pass_)
+    return _with_fewer_splits(found, problem, gpu, pass_) if found else None
+
+
+def _with_fewer_splits(found: Candidate, problem: Problem, gpu: Gpu, pass_: str) -> Candidate:
+    """Sketches do not see that SMs which one launch leaves idle may go to one that overlaps it."""
+    kernel, tiles = found
+    if pass_ != "backward" or tiles.splits == 1:
+        return found
+    if not any(launch.overlaps for launch in kernel.method(pass_).stages(problem, gpu, tiles)):
+        return found
+    options = (o for o in candidates([kernel], problem, gpu, pass_) if o[1].splits <= tiles.splits)
+    return quickest_of([found, *options], problem, gpu, pass_)
 
 
 def nearly_best(

@@ -70,6 +70,8 @@ def _launch(launch: LaunchCost, gpu: Gpu) -> str:
         rounds = f"{number(phase.rounds)} rounds x {duration(tile_us)} per work tile"
         blocks = f"{phase.blocks:,.0f} blocks at work, up to {phase.blocks_per_sm} on an SM"
         rows.append(("work tiles", f"{rounds}, with {blocks}", duration(phase.rounds * tile_us)))
+    if time.hidden_us:
+        rows.append(("overlap", "on SMs that the last launch left", f"-{duration(time.hidden_us)}"))
     rows += [
         ("start", "the launch, and what other blocks cannot hide", duration(time.start_us)),
         ("launch", f"work tiles + start, limited by {largest(terms_us)}", duration(time.time_us)),
