@@ -40,7 +40,8 @@ class Kernel:
         self.launch, loaded = launch, compiler.load(*build)
         self._gpu, self._shared_bytes = gpu, [launch.block.shared_bytes]
         if launch.dependent and not launch.main_loop and not launch.block.shared_bytes:
-            self._shared_bytes = _spreading(launch.block.per_sm(gpu), loaded.shared_size_bytes, gpu)
+            most_blocks = launch.block.per_sm(gpu)
+            self._shared_bytes = spreading_bytes(most_blocks, loaded.shared_size_bytes, gpu)
         loaded.max_dynamic_shared_size_bytes = max(self._shared_bytes)
         self._function = ctypes.c_void_p(loaded.kernel.ptr)
         attributes = [_Attribute(_CLUSTER_SIZE, 0, launch.splits, 1, 1)] if launch.joined else []
@@ -58,9 +59,9 @@ class Kernel:
             raise CheckError(f"The driver refused to launch {self.launch.kernel} (error {status}).")
 
 
-def _spreading(most_blocks: int, static_bytes: int, gpu: Gpu) -> list[int]:
+def spreading_bytes(most_blocks: int, static_bytes: int, gpu: Gpu) -> list[int]:
     """Blocks that start early would crowd onto the first SMs that come free. So they ask for shared
-    memory that they do not use: as much as leaves room for 1, 2, 3... of them, and at last none."""
+    memory that they do not use: for 1, 2, 3... blocks to an SM, and at last none."""
     own_bytes = static_bytes + gpu.reserved_shared_bytes
     shares = (gpu.shared_bytes_per_sm // max(2, blocks) for blocks in range(1, most_blocks))
     return [*(max(0, share // 128 * 128 - own_bytes) for share in shares), 0]

@@ -40,10 +40,9 @@ class LaunchTime(NamedTuple):
     def overlapping(self, ahead: "LaunchTime", sms: int) -> "LaunchTime":
         """Its time if it takes the SMs that the launch ahead leaves idle. The card's memory and
         clock are shared, so it still takes their time."""
-        wanted = self.phases[0][0].blocks
-        idle_us = sum(
-            [p.rounds * tile_us * min(1.0, (sms - p.blocks) / wanted) for p, tile_us in ahead.phases]
-        )
+        wanted, idle_us = self.phases[0][0].blocks, 0.0
+        for (rounds, blocks, _), tile_us in ahead.phases:
+            idle_us += rounds * tile_us * min(1.0, (sms - blocks) / wanted)
         shared_us = max(self.power_us, self.hbm_us, self.l2_floor_us)
         hidden_us = max(0.0, min(idle_us, self.time_us - shared_us))
         return self._replace(time_us=self.time_us - hidden_us, hidden_us=hidden_us)

@@ -121,11 +121,15 @@ def _remembered(
     factor = 1.0
     if pass_ == "backward":
         factor = DOUBT_FACTOR
-    elif problem.causal and (queries_per_sm in FEW_WAVES or queries_per_sm in FEW_TILES):
+    elif (problem.window and queries_per_sm < FEW_WAVES.stop) or (
+        problem.causal and (queries_per_sm in FEW_WAVES or queries_per_sm in FEW_TILES)
+    ):
         factor = CAUSAL_DOUBT_FACTOR
-    distinct: dict[tuple[int, int], Sketched] = {}
+    distinct: dict[object, Sketched] = {}
     for us, (kernel, tiles) in nearly_best(kernels, problem, gpu, pass_, factor):
-        distinct.setdefault((tiles.tile_q, tiles.splits), (us, (kernel, tiles)))
+        # A window's work tiles run in waves, whose number may turn on tile_k too.
+        cut = tiles if problem.window else (tiles.tile_q, tiles.splits)
+        distinct.setdefault(cut, (us, (kernel, tiles)))
     found = _weighed([*distinct.values()], 2, problem, gpu, pass_)
     return _with_fewer_splits(found, problem, gpu, pass_) if found else None
 

@@ -83,7 +83,10 @@ def tune(problem: Problem, gpu: Gpu, algorithm: str = "tiled") -> Tuning:
     schedules = []
     for kernel, tiles in search.candidates(kernels, problem, gpu, pass_):
         name = joined_name(kernel, last) if problem.pass_ == "both" else kernel.name
-        schedules.append(plan(problem, gpu, name, tiles))
+        schedule = plan(problem, gpu, name, tiles)
+        if problem.pass_ == "both":
+            schedule = replace(schedule, passes=(schedule.passes[0], default.passes[-1]))
+        schedules.append(schedule)
     schedules += [default] * bool(default.passes[0].queries)
     if not schedules:
         smallest = min(refused, key=lambda one: one.tile_q * one.tile_k)

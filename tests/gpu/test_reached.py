@@ -122,6 +122,16 @@ def test_a_hash_follows_its_own_kernel_and_the_macros_that_it_names(edit, monkey
     assert changed() == [True, True, True]
 
 
+def used_ptx(kernel, macros):
+    """NVRTC also writes out each constant that nothing reads."""
+    ptx = compiler.compile_kernel(kernel, macros, "sm_90a").ptx.decode()
+    constants = re.finditer(r"^\.global .* (\w+) = \S+;\n", ptx, re.MULTILINE)
+    for line, name in [found.group(0, 1) for found in constants]:
+        if len(re.findall(rf"\b{name}\b", ptx)) == 1:
+            ptx = ptx.replace(line, "")
+    return ptx
+
+
 def mutate(rng, text):
     """Changes one number or operator outside the comments."""
     swaps = {" + ": " - ", " - ": " + ", " < ": " <= ", " == ": " != ", " && ": " || "}
@@ -151,7 +161,7 @@ def test_edits_that_leave_the_hash_leave_nvrtcs_output(edit, algorithm, problem)
     builds = launch.builds(plan(problem, load_gpu("h100"), algorithm))
     kernel, macros = max(builds, key=lambda build: len(sources.files(f"{build[0]}.cu")))
     rng, texts = random.Random(0), dict(sources.files(f"{kernel}.cu"))
-    first, cubin = sources.build_hash(kernel, macros), compiler.cubin(kernel, macros, "sm_90a")
+    first, ptx = sources.build_hash(kernel, macros), used_ptx(kernel, macros)
 
     passed_over, noticed = [], []
     for name in rng.choices(sorted(texts), [len(texts[name]) for name in sorted(texts)], k=200):
@@ -166,7 +176,7 @@ def test_edits_that_leave_the_hash_leave_nvrtcs_output(edit, algorithm, problem)
 
     def compiled():
         try:
-            return compiler.cubin(kernel, macros, "sm_90a")
+            return used_ptx(kernel, macros)
         except CheckError:
             return None
 
@@ -174,12 +184,12 @@ def test_edits_that_leave_the_hash_leave_nvrtcs_output(edit, algorithm, problem)
     while (found := compiled()) is None:
         name, before, _ = passed_over.pop()
         edit(name, before)
-    assert len(passed_over) >= 5 and found == cubin
+    assert len(passed_over) >= 5 and found == ptx
 
-    def changes_the_cubin(name, before, mutant):
+    def changes_the_ptx(name, before, mutant):
         edit(name, mutant)
         found = compiled()
         edit(name, before)
-        return found not in (cubin, None)
+        return found not in (ptx, None)
 
-    assert any(changes_the_cubin(*one) for one in noticed)
+    assert any(changes_the_ptx(*one) for one in noticed)

@@ -125,13 +125,24 @@ def test_the_plan_is_listed_by_tune_and_within_3_percent_of_its_first_on_19_shap
     assert max(regrets) < 1.3
 
 
-def test_fp8_decode_takes_the_decode_kernel_and_runs_on_one_that_has_a_source():
+def test_fp8_decode_reads_its_cache_once_and_runs_on_a_kernel_that_has_a_source():
     problem = Problem(1, 128, n_kv=32768, heads=32, kv_heads=8, batch=8, dtype="fp8")
-    schedule = plan(problem, H100)
-    assert schedule.algorithm == "decode"
-    assert cost(schedule).predicted_us < cost(plan(problem, H100, "flash3")).predicted_us / 2
-    assert why_no_kernel(with_a_kernel(schedule, "tiled")) is None
-    assert with_a_kernel(schedule, "decode") == schedule
+    cache_bytes = 2 * 8 * 8 * 32768 * 128
+    for schedule in (plan(problem, H100), with_a_kernel(plan(problem, H100), "tiled")):
+        assert cost(schedule).hbm_bytes == pytest.approx(cache_bytes, rel=0.01)
+    assert why_no_kernel(schedule) is None
+    asked = plan(problem, H100, "decode")
+    assert with_a_kernel(asked, "decode") == asked
+
+
+def test_a_wide_backward_pass_leaves_idle_sms_to_its_other_launch():
+    """On an H100 this took 22.5 us whole, and 34.9 us in two splits."""
+    problem = Problem(349, 192, heads=20, kv_heads=10, pass_="backward")
+    whole = cost(plan(problem, H100))
+    assert whole.schedule.tiles.splits == 1
+    assert whole.predicted_us == pytest.approx(22.5, rel=0.2)
+    in_turn = whole.schedule.with_each_launch(lambda launch: launch._replace(overlaps=False))
+    assert cost(in_turn).predicted_us > 1.25 * whole.predicted_us
 
 
 def test_a_plan_does_not_depend_on_earlier_ones():
