@@ -52,7 +52,7 @@ def launch_times(
     warm_l2: bool,
 ) -> list[LaunchTime]:
     """Only this step depends on the constants, so a fit repeats it alone."""
-    times = []
+    times: list[LaunchTime] = []
     for counted, hbm, k in zip(traffic, cold_hbm, constants, strict=True):
         missed = cold_share(cold_hbm, k, gpu) if warm_l2 else 1.0
         hbm_bytes = hbm.read_bytes * missed, (hbm.sustained_bytes - hbm.read_bytes) * missed
