@@ -6,24 +6,26 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Mapping
-from itertools import accumulate
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from iosim.algorithms.flash3 import PANEL_BYTES
 from iosim.algorithms.layout import depth, page_box
 from iosim.algorithms.tensors import tensors
 from iosim.core.launch import BETWEEN_BLOCKS, Axis, Launch, Move
 from iosim.core.masks import Mask, ceil_div
 from iosim.core.problem import Problem
-from iosim.gpu import tables, tensor_map
+from iosim.gpu import tables
 from iosim.gpu.arrays import Arrays, DeviceArray, shape_of
+from iosim.gpu.tensor_map import encode, packed_boxes
 
-_SHAPE = struct.Struct("4Q2i24I12i4f2Qq3Q")
+_TABLES, _DIVISOR = struct.Struct("4Q2i"), struct.Struct("3I")
+_SHAPE = struct.Struct(f"{_TABLES.size + 8 * _DIVISOR.size}s12i4f2Qq3Q")
 TENSOR = struct.Struct("Q4qQ")
 _AFTER_MAPS = struct.Struct("2Q48x")  # the rest of a MappedTensor
 _POOL = struct.Struct(f"{TENSOR.format}16x")  # follows its map in a PagedInput
+_NO_TENSOR, _LOG2_E = bytes(TENSOR.size), math.log2(math.e)
 _ANY_POOL = 2**31 - 1  # pages: only the page table says which exist
 _ROWS_PER_ADDITION = 64  # a consumer warpgroup's piece of dQ
 
@@ -55,13 +57,11 @@ def address_of(array: DeviceArray | None) -> int:
     return 0 if array is None else int(array.data.ptr)
 
 
-def as_divisors(*values: int) -> tuple[int, ...]:
-    """The fields of a Divisor (kernels/divisor.cuh) for each."""
-    fields: tuple[int, ...] = ()
-    for value in values:
-        shift = 31 + (value - 1).bit_length()
-        fields += value, ceil_div(1 << shift, value), shift
-    return fields
+@lru_cache(maxsize=1024)
+def as_divisors(*values: int) -> bytes:
+    """A Divisor (kernels/divisor.cuh) for each."""
+    shifts = ((value, 31 + (value - 1).bit_length()) for value in values)
+    return b"".join(_DIVISOR.pack(v, ceil_div(1 << shift, v), shift) for v, shift in shifts)
 
 
 class Arguments:
@@ -81,7 +81,7 @@ class Arguments:
         per_sequence = problem.heads // launch.heads_per_tile
         units = per_sequence * (1 if problem.lengths else problem.batch)
         self._launch, self._heads = launch, problem.heads
-        self._lists = (*map(address_of, self._tables.arrays), *self._tables.strides)
+        self._lists = _TABLES.pack(*map(address_of, self._tables.arrays), *self._tables.strides)
         self._per_group = min(launch.heads_per_group, units)
         self._last_group, in_last_group = divmod(units - 1, self._per_group)
         self._splits = as_divisors(1 if launch.split_keys else launch.splits)
@@ -93,41 +93,39 @@ class Arguments:
         listed = self._tables.arrays[0]
         self._listed_counts = None if listed is None else (len(listed), launch.work_tile_count())
 
-    def counts(self, band: Mask) -> tuple[int, int]:
-        """One head's outer tiles, and all the work tiles."""
-        if self._listed_counts:
-            return self._listed_counts
-        tiles = self._launch.outer_tiles(band)
-        return 1 if self._launch.blocks == "per_head" else tiles, tiles * self._per_outer_tile
-
-    def pack(self, inputs: Inputs, counter: int, owned: list[object]) -> list[bytes]:
-        """`owned` gets any memory that the arguments point to and that nobody else holds."""
+    def pack(self, inputs: Inputs, counter: int, owned: list[object]) -> tuple[list[bytes], int]:
+        """With the number of work tiles. `owned` gets any memory that the arguments point to and
+        that nobody else holds."""
         views, scale, value_scale, band, tallies, sinks, ranges = inputs
-        scores = scale, scale * math.log2(math.e), value_scale, self._softcap, sinks
-        outer_tiles, work_tiles = self.counts(band)
-        divisors = *self._splits, *as_divisors(self._per_group * outer_tiles), *self._others
-        sizes = band.n, band.n_kv, self._heads, band.causal, band.window or 0, band.top_left
-        order = outer_tiles, self._launch.last_tile_first, work_tiles, self._last_group
-        work = *order, self._parts, counter
-        pages, own_ranges = (0, 0, 0), ranges[self._launch.outer == "key"]
+        launch, (n, n_kv, causal, window, _, top_left) = self._launch, band
+        if self._listed_counts:
+            outer_tiles, work_tiles = self._listed_counts
+        else:
+            tiles = launch.outer_tiles(band)
+            outer_tiles = 1 if launch.blocks == "per_head" else tiles
+            work_tiles = tiles * self._per_outer_tile
+        divisors = self._splits + as_divisors(self._per_group * outer_tiles) + self._others
+        sizes = n, n_kv, self._heads, causal, window or 0, top_left
+        work = outer_tiles, launch.last_tile_first, work_tiles, self._last_group, self._parts
+        scores = scale, scale * _LOG2_E, value_scale, self._softcap, sinks
+        pages, own_ranges = (0, 0, 0), ranges[launch.outer == "key"]
         if table := self._page_table:
             address, _, sequence_bytes, _, _ = views[table.name]
             tally = address_of(tallies[table.name]) if tallies else 0
             pages = address, sequence_bytes // table.element_bytes, tally
         rest = *pages, address_of(tallies[BETWEEN_BLOCKS]) if tallies else 0, own_ranges
-        packed = [_SHAPE.pack(*self._lists, *divisors, *sizes, *work, *scores, *rest)]
+        packed = [_SHAPE.pack(self._lists + divisors, *sizes, *work, counter, *scores, *rest)]
         for name, mapping, strides in self._tensors:
             tally = address_of(tallies[name]) if tallies else 0
             if mapping:
-                maps, per_sequence = mapping.maps(views[name], band, owned)
-                mapped = maps + _AFTER_MAPS.pack(per_sequence, tally)
-                packed.append(mapped + _POOL.pack(*views[name], tally) if mapping.paged else mapped)
+                packed.append(mapping.pack(views[name], band, tally, owned))
             elif strides:
                 packed.append(TENSOR.pack(views[name][0], *strides, tally))
             else:
                 packed.append(TENSOR.pack(*views[name], tally))
         # Some kernels end with a tensor that not every launch has. The others never read this.
-        return [*packed, bytes(TENSOR.size)]
+        packed.append(_NO_TENSOR)
+        return packed, work_tiles
 
 
 def _own_strides(launch: Launch, problem: Problem, move: Move) -> tuple[int, int, int, int] | None:
@@ -148,7 +146,7 @@ class _Mapping(NamedTuple):
     sequences: int
     lengths: tuple[int, ...] | None
     element_bytes: int
-    box: tuple[int, int]  # rows and heads
+    boxes: tuple[bytes, ...]
     transposed: bool
     paged: bool = False  # threads may then read it too
 
@@ -159,43 +157,47 @@ class _Mapping(NamedTuple):
         by_threads = kind == "store" and not launch.block.stores_by_tma
         if launch.block.instruction != "wgmma" or by_threads or tensor.columns != "d":
             return None
+        width, size = tensor.width, tensor.element_bytes
         if tensor.is_paged:
-            sizes = tensor.width, tensor.page_size or 0, problem.kv_heads, _ANY_POOL
-            box = page_box(problem, launch.tile_k), 1
-            return cls(*sizes, None, tensor.element_bytes, box, transposed=False, paged=True)
+            extents = width, tensor.page_size or 0, problem.kv_heads, _ANY_POOL
+            boxes = packed_boxes(width, size, page_box(problem, launch.tile_k), 1)
+            return cls(*extents, None, size, boxes, transposed=False, paged=True)
         if tensor.rows == "key":
             heads, lengths = problem.kv_heads, problem.kv_lengths
-            box = depth(problem) if tensor.transposed else launch.tile_k, 1
+            columns, rows = (
+                (launch.tile_k, depth(problem)) if tensor.transposed else (width, launch.tile_k)
+            )
+            boxes = packed_boxes(columns, size, rows, 1)
         else:
             heads, lengths = problem.heads, problem.lengths
+            rows = _ROWS_PER_ADDITION if kind == "add" else launch.tile_q
             packed_heads = launch.heads_per_tile if launch.outer == "query" else 1
-            box = _ROWS_PER_ADDITION if kind == "add" else launch.tile_q, packed_heads
-        extents = tensor.width, tensor.rows, heads, problem.batch
-        return cls(*extents, lengths, tensor.element_bytes, box, tensor.transposed)
+            boxes = packed_boxes(width, size, rows, packed_heads)
+        sizes = width, tensor.rows, heads, problem.batch
+        return cls(*sizes, lengths, size, boxes, tensor.transposed)
 
-    def maps(self, view: View, band: Mask, owned: list[object]) -> tuple[bytes, int]:
-        """The tensor's maps, or the address of each sequence's. Those let TMA clip a ragged
+    def pack(self, view: View, band: Mask, tally: int, owned: list[object]) -> bytes:
+        """A MappedTensor: its maps, or the address of each sequence's. Those let TMA clip a ragged
         tile at its sequence's end."""
+        columns, rows, heads, sequences, lengths, size, boxes, transposed, paged = self
         address, _, sequence_bytes, head_bytes, row_bytes = view
         strides = row_bytes or 16, head_bytes or 16, sequence_bytes or 16
-        if self.lengths is None:
-            rows = (
-                band.n if self.rows == "query" else band.n_kv if self.rows == "key" else self.rows
-            )
-            return self._encode(address, rows, self.sequences, strides), 0
+        if lengths is None:
+            n = band.n if rows == "query" else band.n_kv if rows == "key" else rows
+            extents = _transposed(n, columns) if transposed else (columns, n)
+            maps = encode(address, (*extents, heads, sequences), strides, size, boxes)
+            mapped = maps + _AFTER_MAPS.pack(0, tally)
+            return mapped + _POOL.pack(*view, tally) if paged else mapped
         import cupy
 
-        sizes = (sequence_bytes if self.transposed else n * row_bytes for n in self.lengths)
-        pieces = zip(accumulate(sizes, initial=address), self.lengths, strict=False)
-        packed = b"".join(self._encode(start, n, 1, strides) for start, n in pieces)
-        owned.append(maps := cupy.asarray(np.frombuffer(packed, np.uint8)))
-        return bytes(len(packed) // len(self.lengths)), address_of(maps)
+        each = []
+        for n in lengths:
+            extents = _transposed(n, columns) if transposed else (columns, n)
+            each.append(encode(address, (*extents, heads, 1), strides, size, boxes))
+            address += sequence_bytes if transposed else n * row_bytes
+        owned.append(on_card := cupy.asarray(np.frombuffer(b"".join(each), np.uint8)))
+        return bytes(len(each[0])) + _AFTER_MAPS.pack(address_of(on_card), tally)
 
-    def _encode(self, address: int, n: int, sequences: int, strides: tuple[int, int, int]) -> bytes:
-        columns, rows, size = self.columns, n, self.element_bytes
-        widths = tensor_map.panel_widths(columns, size)
-        if self.transposed:
-            columns, rows, widths = ceil_div(n, 16) * 16, columns, (PANEL_BYTES // size,)
-        extents = columns, rows, self.heads, sequences
-        maps = [tensor_map.encode(address, extents, strides, size, (w, *self.box)) for w in widths]
-        return b"".join(maps)
+
+def _transposed(n: int, columns: int) -> tuple[int, int]:
+    return ceil_div(n, 16) * 16, columns

@@ -153,8 +153,8 @@ class Launcher:
         launches, owned = [], [self, *kept]
         for kernel, most_blocks, arguments in self._kernels:
             counter = _counter(stream) if kernel.launch.blocks == "persistent" else 0
-            packed = pointers(arguments.pack(inputs, counter, owned))
-            launches.append((kernel, min(most_blocks, arguments.counts(inputs.band)[1]), packed))
+            packed, work_tiles = arguments.pack(inputs, counter, owned)
+            launches.append((kernel, min(most_blocks, work_tiles), pointers(packed)))
         return Call(launches, owned)
 
     def _most_blocks(self, launch: Launch) -> int:

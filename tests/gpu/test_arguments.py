@@ -1,5 +1,7 @@
 """The numbers that the host works out for the kernels. None of this needs a GPU."""
 
+import struct
+
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -17,8 +19,8 @@ LARGEST = 2**31 - 1
 @example(2**30 + 1, LARGEST)
 @example(7, LARGEST)
 def test_a_product_gives_the_exact_quotient(divisor, number):
-    _, inverse, shift = as_divisors(divisor)
-    assert inverse < 2**32 and shift < 64
+    _, inverse, shift = struct.unpack("3I", as_divisors(divisor))
+    assert shift < 64
     for x in (number, number - number % divisor, max(0, number - number % divisor - 1)):
         assert x * inverse >> shift == x // divisor
 

@@ -91,7 +91,8 @@ def stand_in(monkeypatch):
 
     def load(kernel, macros):
         card.builds.add((kernel, *macros.items()))
-        return SimpleNamespace(kernel=SimpleNamespace(ptr=id(card)), macros=macros)
+        function = SimpleNamespace(ptr=id(card))
+        return SimpleNamespace(kernel=function, macros=macros, shared_size_bytes=0)
 
     def remember(self, schedule, overrides, launcher=launch.Launcher.__init__):
         launcher(self, schedule, overrides)

@@ -110,5 +110,5 @@ def test_a_plan_launches_at_other_lengths_as_one_made_for_them(stand_in, card):
             tasks = other.launch.work_tile_count()
             assert blocks == (min(gpu.sms, tasks) if other.launch.blocks == "persistent" else tasks)
             own, right = Arguments(kernel.launch, planned.problem), Arguments(other.launch, problem)
-            assert own.counts(band)[1] == tasks
+            assert own.pack(inputs, 0, [])[1] == tasks
             assert own.pack(inputs, 0, []) == right.pack(inputs, 0, [])

@@ -20,7 +20,7 @@ from iosim.gpu.arrays import BITS, Arrays, DeviceArray
 from iosim.gpu.launch import Call, kernels_of, pointers
 
 FIRST_STATE = "first state"  # an array to read in place of "state", which is then only written
-_RECURRENCE = struct.Struct("Q15I2if")
+_RECURRENCE = struct.Struct("Q60s2if")
 _MEMBERS = (  # of Arrays, in order
     *("Q", "K", "V", "U", "O", "g", "beta", "T", FIRST_STATE, "state", "chunk states"),
     *("segment sums", "segment starts", "segment decays", "transitions"),
@@ -71,7 +71,7 @@ class _Sizes:
         self._divisors = as_divisors(*radices)
 
     def pack(self, scale: float) -> bytes:
-        return _RECURRENCE.pack(address_of(self._listed), *self._divisors, *self._sizes, scale)
+        return _RECURRENCE.pack(address_of(self._listed), self._divisors, *self._sizes, scale)
 
 
 class Launcher:
