@@ -38,11 +38,11 @@ class Kernel:
 
     def __init__(self, launch: Launch, build: tuple[str, sources.Defines], gpu: Gpu) -> None:
         self.launch, loaded = launch, compiler.load(*build)
-        self._gpu, self._shared_bytes = gpu, [launch.block.shared_bytes]
-        if launch.dependent and not launch.main_loop and not launch.block.shared_bytes:
-            most_blocks = launch.block.per_sm(gpu)
-            self._shared_bytes = spreading_bytes(most_blocks, loaded.shared_size_bytes, gpu)
-        loaded.max_dynamic_shared_size_bytes = max(self._shared_bytes)
+        shares = [launch.block.shared_bytes]
+        if not launch.main_loop and not launch.block.shared_bytes:
+            shares = spreading_bytes(launch.block.per_sm(gpu), loaded.shared_size_bytes, gpu)
+        loaded.max_dynamic_shared_size_bytes = max(shares)  # for all launches of this build
+        self._sms, self._shared_bytes = gpu.sms, shares if launch.dependent else shares[-1:]
         self._function = ctypes.c_void_p(loaded.kernel.ptr)
         attributes = [_Attribute(_CLUSTER_SIZE, 0, launch.splits, 1, 1)] if launch.joined else []
         if "dependent_launch" in gpu.architecture.features:
@@ -52,7 +52,7 @@ class Kernel:
     def start(self, blocks: int, packed: Any, stream: int) -> None:
         library: Any = driver()
         block, attributes = self.launch.block, self._attributes
-        rounds = min((blocks - 1) // self._gpu.sms, len(self._shared_bytes) - 1)
+        rounds = min((blocks - 1) // self._sms, len(self._shared_bytes) - 1)
         sizes = blocks, 1, 1, block.threads, 1, 1, self._shared_bytes[rounds]
         config = _CONFIG.pack(*sizes, stream, ctypes.addressof(attributes), len(attributes))
         if status := library.cuLaunchKernelEx(config, self._function, packed, None):

@@ -68,5 +68,5 @@ def encode(
                 f"The driver refused a tensor map (error {status}) for extents {extents} and "
                 f"strides {strides_bytes}. Use contiguous arrays, or the flash2 algorithm."
             )
-        maps += room[start : start + MAP_BYTES]
+        maps += room.raw[start : start + MAP_BYTES]
     return maps
