@@ -11,29 +11,29 @@ benchmarks/data/counters:
 
     kernel            rows   L2 reads       HBM  cache simulation
     Benchmark grid:
-      torch-cudnn       66    0.0/0.5   0.2/1.3           0.2/1.2
+      torch-cudnn       66    0.0/0.5   0.2/1.1           0.2/1.2
       torch-eager       37   3.6/32.8  0.4/11.5          0.4/11.6
-      torch-efficient   55    0.0/4.5  1.0/11.8          0.7/54.6
-      torch-flash       66    0.0/0.2   0.8/6.6          1.5/20.0
+      torch-efficient   55    0.0/4.5  1.0/12.0          0.7/54.6
+      torch-flash       66    0.0/0.2   0.8/8.5          1.5/20.0
     Irregular:
-      torch-cudnn       22    0.0/6.6   0.2/2.3           0.2/4.4
-      torch-eager       22   9.1/23.3   1.0/4.0           1.0/4.9
-      torch-efficient   19   0.8/16.4   0.5/7.9          1.0/13.3
-      torch-flash       23    0.0/4.6   3.2/8.4          2.1/11.8
+      torch-cudnn       22    0.0/6.6   0.2/1.8           0.2/4.4
+      torch-eager       22   9.1/23.3   1.0/4.2           1.0/4.9
+      torch-efficient   19   0.8/16.4   0.8/5.6          1.0/13.3
+      torch-flash       23    0.0/4.6   2.8/8.2          2.1/11.8
     Irregular, near or past the size of L2:
-      torch-cudnn       16    0.0/0.0   1.6/7.1          1.7/15.2
-      torch-eager       14  10.7/24.6  2.9/14.0          4.1/34.4
-      torch-efficient   58   3.2/10.9  4.6/26.7         31.0/50.5
-      torch-flash       36    0.0/0.5  2.8/11.1          5.4/17.5
+      torch-cudnn       16    0.0/0.0   1.6/7.4          1.7/15.2
+      torch-eager       14  10.7/24.6  2.7/14.3          4.1/34.4
+      torch-efficient   58   3.2/10.9  4.5/26.2         31.0/50.5
+      torch-flash       36    0.0/0.5  2.6/11.2          5.4/17.5
     Irregular:
-      decode            10    0.0/0.0   0.1/0.4           0.1/0.4
-      flash1            12    0.1/0.2  4.1/10.9         26.2/49.9
-      flash2            34    0.0/0.1   1.9/7.7           1.4/7.8
-      flash3            47   1.1/11.3   1.2/6.9           0.7/7.8
-      naive             39   0.1/13.5   1.1/7.6           1.1/8.0
+      decode             2    0.0/0.0   0.3/0.4           0.3/0.5
+      flash1            12    0.1/0.2   3.9/9.8         26.2/49.9
+      flash2            31    0.0/0.0   1.7/5.9           1.2/7.0
+      flash3            46   1.3/11.3   1.1/4.8           0.8/7.8
+      naive             39   0.1/13.5   1.1/7.5           1.1/8.0
     Backward, with large groups:
-      flash2            10    0.0/0.0  6.3/37.6          2.1/16.4
-      flash3            24    2.3/5.4  7.7/35.2          8.4/21.3
+      flash2            10    0.0/0.0  7.0/32.6          2.1/16.4
+      flash3            24    2.3/5.4  7.8/20.3          8.4/21.3
 
 The model's form and the descriptions' spill sizes were chosen with these rows in view. flash3's
 irregular rows are of a build without packed heads or a split backward pass.

@@ -14,7 +14,14 @@ Tried on an H100, and not kept:
   pairs then take their work in a fixed order, and so wait for any SM that other work holds.
 - Joining tiles of 128 rows in clusters, which costs up to 1 us more than a second launch.
 - Asking L2 to evict K and V first. Most of its 2% went once the inputs in turn totalled 2 GB.
-- Q in registers, a polynomial exponential in 16 bits, and prefetching: 2% at most.
+- Q in registers, a polynomial exponential in 16 bits, and prefetching tensor maps: 2% at most.
+- Prefetching later tiles into L2, which was up to 70% slower.
+- Drawing the next work tile early, and letting the next launch start later.
+- In decode, eight warps or more stages.
+- In the backward pass, a third stage, warpgroups that take turns, a group's heads in the inner
+  loop, and helper launches that run in reverse or discard their lines from L2.
+- In fp8, warpgroups that take turns. Also transposing V by the producer's warps, which lack the
+  registers, or in every work tile, which slows long rows by a tenth.
 """
 
 from __future__ import annotations
