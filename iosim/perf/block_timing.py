@@ -17,7 +17,7 @@ from iosim.core.domain import Domain
 from iosim.core.launch import Launch, Move, Observed
 from iosim.hardware.datasheet import Gpu
 from iosim.perf.constants import Constants
-from iosim.perf.fitted import COMPILED, LOADS, SHARPNESS, UNHIDDEN
+from iosim.perf.fitted import COMPILED, LOADS, LONE, SHARPNESS, UNHIDDEN
 from iosim.perf.traffic import LaunchTraffic, moved_bytes
 from iosim.perf.visits import block_counts, cut_share, sliding_share
 
@@ -122,8 +122,10 @@ def block_timing(
         # A warpgroup goes round a chain: its own Q K^T, then the softmax and the rescaling, for
         # which it shares the SM with the others. Only if that is short are the tensor cores busy.
         busy_us = max(tensor_us, shared_us)
-        own_us = (busy_us / 2 + softmax_us * k.saturating_warps) / warps
-        stalled_us = own_us + softmax_us + rescale_us + barriers_us
+        gemm_share, softmax_share = (0.5, 1) if warps > 1 else (LONE.gemm_share, LONE.softmax_share)
+        chained_us = softmax_us * softmax_share
+        own_us = (busy_us * gemm_share + chained_us * k.saturating_warps) / warps
+        stalled_us = own_us + chained_us + rescale_us + barriers_us
         wait_us += softmax_us  # a work tile's first softmax has no GEMM to run under
     elif block.instruction == "wgmma":
         # The tensor cores fetch their own operands, and run beside another warpgroup's softmax.
