@@ -31,7 +31,9 @@ def _is_wide(problem: Problem) -> bool:
 
 
 def _block(shared: int) -> Block:
-    return Block(3 * WARPGROUP, shared, 168, "wgmma", 2, overlapped=True, exact_rows=True)
+    return Block(
+        3 * WARPGROUP, shared, 168, "wgmma", pipeline_stages=2, overlapped=True, exact_rows=True
+    )
 
 
 def stages(problem: Problem, gpu: Gpu, tiles: Tiles, deterministic: int = 0) -> tuple[Launch, ...]:

@@ -63,8 +63,6 @@ def _packed(problem: Problem, tiles: Tiles) -> tuple[Tiles, int]:
 def _transposes_first(problem: Problem) -> bool:
     """The tensor cores transpose 16-bit operands as they read them, but not 8-bit ones. A launch of
     its own pays if many rows see each key. Otherwise each work tile transposes what it loads."""
-    if problem.dtype != "fp8":
-        return False
     pairs = sum(mask.visible_pairs() * heads for mask, heads in problem.domain.head_masks())
     return pairs > _READERS_OF_A_TRANSPOSED_KEY * problem.domain.keys
 
@@ -87,8 +85,12 @@ def stages(problem: Problem, gpu: Gpu, tiles: Tiles) -> tuple[Launch, ...]:
         stores_by_tma=room.holds_output,
     )
     work = flash2.iteration_work(problem, tiles, widths, consumers)
-    values = t.v_transposed if _transposes_first(problem) else t.v
-    transposed_bytes = tiles.tile_k * widths[1] * (problem.dtype == "fp8" and values == t.v)
+    values, transposed_bytes = t.v, 0
+    if problem.dtype == "fp8":
+        if _transposes_first(problem):
+            values = t.v_transposed
+        else:
+            transposed_bytes = tiles.tile_k * widths[1]
     if passed := transposed_bytes + _handover_bytes(problem, tiles):
         work = work._replace(
             shared_read_bytes=work.shared_read_bytes + passed, shared_write_bytes=passed

@@ -61,7 +61,7 @@ class Kernel:
 
 def spreading_bytes(most_blocks: int, static_bytes: int, gpu: Gpu) -> list[int]:
     """Blocks that start early would crowd onto the first SMs that come free. So they ask for shared
-    memory that they do not use: for 1, 2, 3... blocks to an SM, and at last none."""
+    memory that they do not use: by the blocks to an SM, but room for two at least, then none."""
     own_bytes = static_bytes + gpu.reserved_shared_bytes
     shares = (gpu.shared_bytes_per_sm // max(2, blocks) for blocks in range(1, most_blocks))
     return [*(max(0, share // 128 * 128 - own_bytes) for share in shares), 0]

@@ -33,7 +33,7 @@ Sketched = tuple[float, Candidate]  # with its sketch's time
 IN_DOUBT, DOUBT_FACTOR = 4, 1.2
 # They also only estimate how a causal launch ends, which matters if it has a few waves, or so few
 # work tiles that they are split: so many queries for each SM. Then the model weighs two ways to cut
-# them, if they are within this factor.
+# them, if they are within this factor. So it does under a window, with up to a few waves.
 FEW_WAVES, FEW_TILES, CAUSAL_DOUBT_FACTOR = range(256, 768), range(1, 16), 1.04
 
 
