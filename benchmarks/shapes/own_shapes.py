@@ -4,9 +4,9 @@
     iosim bench --shapes shapes.csv --out benchmarks/data/fit/own_h100.csv
 
 `fit` covers every algorithm and pass, with unlikely tiles too. `usual` and `defaults` have the
-planner's own tiles, which is what most people run. `rivals`, `long`, `few`, `training`, `fp8` and
-`splits` have the configurations between which the planner must decide. Those are fitted, and the
-other two never are.
+planner's own tiles, which is what most people run. `rivals`, `long`, `few`, `caches`, `training`,
+`fp8` and `splits` have the configurations between which the planner must decide. Those are fitted,
+and the other two never are.
 `tune` has the configurations that `iosim tune` ranks first, to see how good its first choice is.
 `test` has the planner's tiles, also for windows, unequal lengths, few queries and fp8.
 Tiles are chosen by the model of the day, so the measurement files are the record.
@@ -77,7 +77,7 @@ TEST_PLAN = (
     ("tiled", "training", 10),
 )
 FEW_SHAPES, LONG_SHAPES, TRAINING_SHAPES, FP8_SHAPES = 45, 36, 50, 50
-SPLIT_ROUNDS = 14
+CACHE_SHAPES, SPLIT_ROUNDS = 80, 14
 UNUSUAL_SHAPES = 10  # of each sort
 TUNE_KINDS = ("prefill", "prefill", "decode") * 20
 TUNE_RANKS = 6
@@ -150,6 +150,15 @@ def few_schedules(rng: random.Random, gpu: Gpu) -> Iterator[Schedule]:
         cached = _shape(rng, gpu, "tiled", "decode")
         problem = replace(cached, n=round(2 ** rng.uniform(1, 7)), causal=True)
         yield from rivals(rng, tune(problem, gpu), best=2, others=2, within=1.4)
+
+
+def cache_schedules(rng: random.Random, gpu: Gpu) -> Iterator[Schedule]:
+    """Long caches, on which the ranking turns on how evenly the SMs are loaded."""
+    for index in range(CACHE_SHAPES):
+        problem = _shape(rng, gpu, "tiled", "decode", least_us=50)
+        if index % 4 == 0:
+            problem = replace(problem, n=round(2 ** rng.uniform(1, 5)), causal=True)
+        yield from rivals(rng, tune(problem, gpu), best=1, others=5, within=1.05)
 
 
 def long_schedules(rng: random.Random, gpu: Gpu) -> Iterator[Schedule]:
@@ -233,6 +242,7 @@ PURPOSES = {
     "rivals": rival_schedules,
     "defaults": default_schedules,
     "few": few_schedules,
+    "caches": cache_schedules,
     "long": long_schedules,
     "training": training_schedules,
     "fp8": fp8_schedules,

@@ -179,25 +179,25 @@ class _Mapping(NamedTuple):
     def pack(self, view: View, band: Mask, tally: int, owned: list[object]) -> bytes:
         """A MappedTensor: its maps, or the address of each sequence's. Those let TMA clip a ragged
         tile at its sequence's end."""
-        columns, rows, heads, sequences, lengths, size, boxes, transposed, paged = self
+        _, rows, _, sequences, lengths, size, boxes, transposed, paged = self
         address, _, sequence_bytes, head_bytes, row_bytes = view
         strides = row_bytes or 16, head_bytes or 16, sequence_bytes or 16
         if lengths is None:
             n = band.n if rows == "query" else band.n_kv if rows == "key" else rows
-            extents = _transposed(n, columns) if transposed else (columns, n)
-            maps = encode(address, (*extents, heads, sequences), strides, size, boxes)
+            maps = encode(address, self._extents(n, sequences), strides, size, boxes)
             mapped = maps + _AFTER_MAPS.pack(0, tally)
             return mapped + _POOL.pack(*view, tally) if paged else mapped
         import cupy
 
         each = []
         for n in lengths:
-            extents = _transposed(n, columns) if transposed else (columns, n)
-            each.append(encode(address, (*extents, heads, 1), strides, size, boxes))
+            each.append(encode(address, self._extents(n, 1), strides, size, boxes))
             address += sequence_bytes if transposed else n * row_bytes
         owned.append(on_card := cupy.asarray(np.frombuffer(b"".join(each), np.uint8)))
         return bytes(len(each[0])) + _AFTER_MAPS.pack(address_of(on_card), tally)
 
-
-def _transposed(n: int, columns: int) -> tuple[int, int]:
-    return ceil_div(n, 16) * 16, columns
+    def _extents(self, n: int, sequences: int) -> tuple[int, int, int, int]:
+        """Of sequences of that length, innermost first."""
+        if self.transposed:
+            return ceil_div(n, 16) * 16, self.columns, self.heads, sequences
+        return self.columns, n, self.heads, sequences

@@ -28,6 +28,7 @@ class Constants(NamedTuple):
     l2_cost: float = 1.0  # of the bytes between L2 and the SMs
     hbm_cost: float = 1.0  # of the bytes through HBM
     ramp_us: float = 0.0  # that a launch loses while memory gets up to its full rate and drains
+    uneven_cost: float = 0.0  # of memory's time: added while some SMs hold fewer blocks than others
     half_sector_cost: float = 0.0  # added to hbm_cost where rows of scores start in mid-sector
     start_us: float = 0.0  # what a launch with a main loop takes beyond an empty one
     append_cost: float = 0.0  # of copying new keys and values to a cache, if the call does

@@ -7,6 +7,7 @@ from iosim.formats.files import shipped_toml
 _TABLES = shipped_toml("model.toml")
 L2, SHARPNESS, WAVES = (SimpleNamespace(**_TABLES[name]) for name in ("l2", "sharpness", "waves"))
 LOADS = SimpleNamespace(**_TABLES["loads"])
+KEYS = SimpleNamespace(**_TABLES["keys"])
 LONE = SimpleNamespace(**_TABLES["lone"])
 COMPILED = SimpleNamespace(**_TABLES["compiled"])
 CROWDED: dict[str, float] = _TABLES["crowded"]

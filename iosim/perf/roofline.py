@@ -16,7 +16,7 @@ from iosim.core.launch import Launch
 from iosim.hardware.datasheet import Gpu
 from iosim.perf.block_timing import BlockTiming, block_timing, smooth_max
 from iosim.perf.constants import Constants
-from iosim.perf.fitted import LOADS, SHARPNESS
+from iosim.perf.fitted import KEYS, LOADS, SHARPNESS, WAVES
 from iosim.perf.traffic import LaunchTraffic, moved_bytes
 from iosim.perf.waves import MOST_PLAYED_WAVES, Phase, length_spread, schedule_waves
 
@@ -121,10 +121,9 @@ def launch_time(
     launch, work_tiles, iterations, loaded_bytes, stored_bytes, _ = traffic
     rates, sms, flops = gpu.calibration, gpu.sms, iterations * launch.work.flops
     dtype, occupancy = launch.gemm_dtype, launch.block.per_sm(gpu)
-    waste = k.half_sector_cost if k.half_sector_cost and _cuts_sectors(launch) else 0.0
     # Whatever the calibration and the constants say, nothing beats the datasheet.
     least_us = flops / gpu.peak_tflops(dtype) / 1e6 / work_tiles
-    hbm_us = hbm_time_us(*hbm_bytes, gpu) * (k.hbm_cost + waste)
+    hbm_us = hbm_time_us(*hbm_bytes, gpu) * hbm_cost(launch, k)
     hbm_us = max(hbm_us, sum(hbm_bytes) / gpu.hbm_gb_per_s / 1e3)
     stores_us = stored_bytes / rates.l2_write_gb_per_s / 1e3
     # The blocks of a GEMM read the same tiles. L2 serves those faster if they ask in step,
@@ -164,7 +163,7 @@ def launch_time(
     dealt = schedule_waves(traffic, sms, occupancy, ends, played_waves)
     timings = {b: (iteration_us, rest_us) if b == fullest else timing.on_sm(b) for _, _, b in dealt}
     shares = (iterations / work_tiles, (power_us + burst_us) / work_tiles, card_us, least_us)
-    time_us, phases = run_phases(dealt, timings, *shares, fill_us, ramp_us)
+    time_us, phases = run_phases(dealt, timings, *shares, fill_us, ramp_us, sms, k.uneven_cost)
     time_us += start_us
     waves = work_tiles / (sms * occupancy)
     l2_floor_us = max(loaded_bytes / best_rate / 1e3 + stores_us, outer_us)
@@ -183,6 +182,8 @@ def run_phases(
     least_us: float,
     fill_us: float,
     ramp_us: float,
+    sms: int,
+    uneven_cost: float,
 ) -> tuple[float, list[tuple[Phase, float]]]:
     """The time of all the phases, and each with that of its average work tile.
 
@@ -195,6 +196,9 @@ def run_phases(
         rounds, blocks, sharing = phase
         each_us, rest_us = timings[sharing]
         own_us, memory_us = iterations * each_us + rest_us + blocks * slowed_us, blocks * card_us
+        if uneven_cost:  # the fullest SMs end last, and cannot keep memory busy by themselves
+            unused = 1 - blocks / (sms * sharing)
+            memory_us *= 1 + uneven_cost * min(1.0, unused / WAVES.uneven_share)
         if not phases:
             # No iteration starts before its bytes arrive, and one is left after the last do.
             own_us += fill_us / rounds
@@ -220,6 +224,26 @@ def _epilogues_us(traffic: LaunchTraffic, gpu: Gpu) -> float:
     """What all work tiles store when they end, at the rate at which L2 takes it."""
     stores = traffic.moves[len(traffic.moves) - len(traffic.launch.epilogue) :]
     return moved_bytes(stores) / gpu.calibration.l2_write_gb_per_s / 1e3
+
+
+def hbm_cost(launch: Launch, k: Constants) -> float:
+    """The kernel's own, and more where the launch's tiles suit memory badly."""
+    cost = k.hbm_cost
+    if k.half_sector_cost and _cuts_sectors(launch):
+        cost += k.half_sector_cost
+    for kind, tensor, _ in launch.main_loop if launch.block.instruction else ():
+        if kind == "load" and tensor.rows == "key" and tensor.columns == "d":
+            return cost + _keys_cost(launch, tensor.row_bytes)
+    return cost
+
+
+def _keys_cost(launch: Launch, row_bytes: int) -> float:
+    """HBM is slower for small tiles, and for rows that run over the ends of lines, as at d=80."""
+    tile_bytes = max(KEYS.smallest_tile_bytes, launch.tile_k * row_bytes)
+    cost = KEYS.small_tile_cost * max(0.0, KEYS.full_rate_tile_bytes / tile_bytes - 1)
+    if row_bytes % KEYS.line_bytes and KEYS.line_bytes % row_bytes:
+        cost += KEYS.straddling_cost[launch.block.instruction]
+    return float(cost)
 
 
 def _cuts_sectors(launch: Launch) -> bool:

@@ -58,6 +58,15 @@ def plan(
     return min(options, key=lambda one: (bool(unbuilt(one)), cost(one).predicted_us))
 
 
+def with_first_pass(schedule: Schedule, kernel: Algorithm, tiles: Tiles) -> Schedule:
+    """The same call with that kernel and those tiles. Of two passes, the second is kept."""
+    problem, gpu = schedule.problem, schedule.gpu
+    if problem.pass_ != "both":
+        return plan(problem, gpu, kernel.name, tiles)
+    first, last = _choose(kernel, problem, gpu, "forward", tiles), schedule.passes[-1]
+    return Schedule(joined_name(first.kernel, last.kernel), problem, gpu, (first, last))
+
+
 def _part(kernel: Algorithm, gpu: Gpu, tiles: Tiles | None, problem: Problem) -> Schedule:
     return _whole(kernel, problem.normal(), gpu, tiles)
 

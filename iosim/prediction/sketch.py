@@ -27,6 +27,7 @@ from iosim.perf.l2 import hbm_traffic
 from iosim.perf.roofline import (
     LaunchTime,
     first_loads_us,
+    hbm_cost,
     hbm_time_us,
     join_us,
     launch_time,
@@ -117,6 +118,7 @@ class Sketch:
         # How a launch ends matters when it is short, and then all its heads are in one group.
         self.main = main._replace(heads_per_group=MAX_SIZE)
         self.clustered = clustered_blocks(main, MAX_CLUSTER, gpu) * self.balances
+        self.hbm_cost = hbm_cost(main, self.k)
         self._copies = main.splits * main.slices()
         self.timings = {blocks: timing.on_sm(blocks) for blocks in range(1, time.occupancy + 1)}
         # The part of a prologue and epilogue that other blocks hide, but not at the start.
@@ -188,7 +190,7 @@ class Sketch:
             burst_us *= splits
         elif most_splits > 1:  # in a cluster
             ends_us += join_us(queries / whole * self.main.epilogue[0].tensor.row_bytes)
-        hbm_us, total = reads_us * self.k.hbm_cost, whole * mean
+        hbm_us, total = reads_us * self.hbm_cost, whole * mean
         card_us = smooth_max(total * self.l2_us, hbm_us, SHARPNESS.card)
         ramp_us = min(self.k.ramp_us, hbm_us)
         if ends_us + max(card_us + ramp_us, pairs * self.pair_us + burst_us) > limit_us:
@@ -214,8 +216,8 @@ class Sketch:
         else:
             sizes = (work_tiles, most_splits, average, ends, sms, occupancy)
             dealt = [unequal_estimate(self.main, problem.domain, *sizes)]
-        shares = (average, slowed_us / work_tiles, card_us / work_tiles, 0.0, fill_us)
-        return ends_us + run_phases(dealt, self.timings, *shares, ramp_us)[0]
+        shares = (average, slowed_us / work_tiles, card_us / work_tiles, 0.0, fill_us, ramp_us)
+        return ends_us + run_phases(dealt, self.timings, *shares, sms, self.k.uneven_cost)[0]
 
     def count(self, problem: Problem) -> Count:
         main = self.main

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from iosim.algorithms import Algorithm, first_pass, joined_name, lookup, members, variants
+from iosim.algorithms import Algorithm, first_pass, lookup, members, variants
 from iosim.algorithms.layout import WARP
 from iosim.algorithms.method import grid
 from iosim.core.launch import Tiles
@@ -14,7 +14,7 @@ from iosim.errors import InputError, LimitError, UnsupportedError
 from iosim.hardware.datasheet import Gpu
 from iosim.prediction import search
 from iosim.prediction.cost import Cost, cost
-from iosim.prediction.planner import plan
+from iosim.prediction.planner import plan, with_first_pass
 from iosim.prediction.sketch import SHORT
 from iosim.studies.bench import measure_live
 
@@ -79,14 +79,8 @@ def tune(problem: Problem, gpu: Gpu, algorithm: str = "tiled") -> Tuning:
     every = (variant for kernel in kernels for variant in variants(kernel, pass_))
     refused = [one for kernel in every for one in _refused(kernel, problem, gpu, pass_)]
     default = plan(problem, gpu, algorithm)
-    last = members(lookup(default.algorithm), problem, gpu, default.launches[-1].pass_)[0]
-    schedules = []
-    for kernel, tiles in search.candidates(kernels, problem, gpu, pass_):
-        name = joined_name(kernel, last) if problem.pass_ == "both" else kernel.name
-        schedule = plan(problem, gpu, name, tiles)
-        if problem.pass_ == "both":
-            schedule = replace(schedule, passes=(schedule.passes[0], default.passes[-1]))
-        schedules.append(schedule)
+    options = search.candidates(kernels, problem, gpu, pass_)
+    schedules = [with_first_pass(default, kernel, tiles) for kernel, tiles in options]
     schedules += [default] * bool(default.passes[0].queries)
     if not schedules:
         smallest = min(refused, key=lambda one: one.tile_q * one.tile_k)
