@@ -108,6 +108,20 @@ def time_ms(function: Callable[[], Any]) -> float:
     return statistics.median(times[1:])
 
 
+def deterministic_cost() -> Iterator[str]:
+    yield "\n| Backward pass, causal, n=4096 | Deterministic time over the usual |\n|---|--:|"
+    for d in (128, 64):
+        inputs = torch.randn(3, 16, 16, 4096, d, dtype=torch.bfloat16, device=DEVICE)
+        q, k, v = (x.requires_grad_() for x in inputs)
+        times = []
+        for deterministic in (True, False):
+            torch.use_deterministic_algorithms(deterministic)
+            out = iosim.torch.attention(q, k, v, causal=True)
+            backward = partial(torch.autograd.grad, out, (q, k, v), out, retain_graph=True)
+            times.append(time_ms(backward))
+        yield f"| d={d} | {times[0] / times[1]:.2f} |"
+
+
 def model_figures(model: Any) -> list[float]:
     torch.manual_seed(0)
     long, padded = (
@@ -171,7 +185,7 @@ def training_run() -> Iterator[str]:
 
 def main() -> None:
     warnings.filterwarnings("error", "iosim")  # a fallback would time PyTorch's kernels as ours
-    for part in (host_times, whole_models, training_run):
+    for part in (host_times, deterministic_cost, whole_models, training_run):
         for line in part():
             print(line, flush=True)
 
