@@ -6,8 +6,8 @@ rows are fitted, and the others scored, eight times over.
 The errors that it found, on an H100's prefill rows:
 
     kernel              starting from  median, unfitted  median  90th percentile  in range
-    torch-flash         flash2                     8.5%    7.8%              23%       94%
-    torch-cudnn         flash3                      14%    4.0%              10%       97%
+    torch-flash         flash2                     7.3%    8.3%              23%       95%
+    torch-cudnn         flash3                      17%    4.6%              12%       98%
     torch-efficient     torch-flash                 50%     16%              42%       91%
     Triton's two_loops  triton                      14%    8.9%              27%       94%
 """

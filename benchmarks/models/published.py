@@ -13,14 +13,14 @@ authors', and both have the later backward kernel.
     source  kernel       shape     keys          errors
     1       torch-eager  16x8x64   1024 to 4096  forward -20% to +14%; backward +2% to +4%;
                                                  both -4% to +7%; peak memory +0%
-    1       flash1       16x8x64   1024 to 4096  forward -26% to -21%; backward -51% to -49%;
-                                                 both -43% to -40%; peak memory -23%
+    1       flash1       16x8x64   1024 to 4096  forward -28% to -23%; backward -51% to -49%;
+                                                 both -44% to -41%; peak memory -23%
     1*      torch-eager  64x16x64  1024          both -34%; HBM traffic -20%
-    1*      flash1       64x16x64  1024          both +23%; HBM traffic +4%
+    1*      flash1       64x16x64  1024          both +22%; HBM traffic +4%
     2       torch-eager  1x16x128  65536         decode +3%
-    2       flash2       1x16x128  65536         decode +16%
-    2       split-kv     1x16x128  65536         decode -20%
-    3*      flash2       8x16x128  2048          forward +28%; causal forward +6%
+    2       flash2       1x16x128  65536         decode +15%
+    2       split-kv     1x16x128  65536         decode -23%
+    3*      flash2       8x16x128  2048          forward +29%; causal forward +5%
 
     1. Dao et al. 2022, FlashAttention, arXiv:2205.14135v2
     2. Dao, Haziza, Massa and Sizov 2023, Flash-Decoding, pytorch.org/blog/flash-decoding

@@ -11,8 +11,7 @@ import torch
 from iosim.core.problem import Problem
 from iosim.gpu.arrays import Arrays, page_counts
 
-# For one set of inputs, the call. It returns O, as `by_token` gives it if lengths differ, and else
-# as `as_tensor` does.
+# For one set of inputs, the call. It returns O, as `by_token` or `as_tensor` gives it.
 Peer = Callable[[Arrays], Callable[[], Any]]
 _BF16 = torch.bfloat16
 
@@ -37,10 +36,10 @@ def captured(
 ) -> tuple[Callable[[], object], int]:
     """A graph of its calls, and their number. The first must give the O that ours left there."""
     is_fp8, first = problem.dtype == "fp8", workspaces[0]
-    ours = as_tensor(first, "O", torch.float16 if is_fp8 else _BF16)
-    ours = (by_token(first, "O", problem) if problem.lengths else ours).float()
     calls, graph = list(map(peer, workspaces)), torch.cuda.CUDAGraph()
-    if not (calls[0]() - ours).norm() < (0.1 if is_fp8 else 0.02) * ours.norm():
+    theirs, ours = calls[0](), as_tensor(first, "O", torch.float16 if is_fp8 else _BF16)
+    ours = (by_token(first, "O", problem) if theirs.ndim == 3 else ours).float()
+    if not (theirs - ours).norm() < (0.1 if is_fp8 else 0.02) * ours.norm():
         raise RuntimeError("The peer gives another output.")
     with torch.cuda.graph(graph):
         for call in calls:

@@ -15,6 +15,8 @@ Tried on an H100, and not kept:
 - Joining tiles of 128 rows in clusters, which costs up to 1 us more than a second launch.
 - Asking L2 to evict K and V first. Most of its 2% went once the inputs in turn totalled 2 GB.
 - Q in registers, a polynomial exponential in 16 bits, and prefetching tensor maps: 2% at most.
+- Asking L2 for whole lines where rows straddle them, as at d=80. Decode gained up to 2%, but lost
+  up to 7% on a cache whose heads are interleaved.
 - Prefetching later tiles into L2, which was up to 70% slower.
 - Drawing the next work tile early, and letting the next launch start later.
 - In decode, eight warps or more stages.

@@ -316,3 +316,18 @@ def test_a_decode_step_under_a_narrow_window_is_not_split():
     """Its 118 keys are one tile, though a window of that width can touch two."""
     problem = Problem(1, 128, n_kv=1270, batch=2, heads=3, window=118)
     assert plan(problem, H100).tiles.splits == 1
+
+
+@pytest.mark.parametrize(
+    ("problem", "slower", "faster"),
+    [
+        (Problem(1, 80, n_kv=19423, batch=8, heads=26), (64, 1), (64, 5)),  # 464 and 444 us
+        (Problem(1, 96, n_kv=21952, batch=3, heads=11), (128, 3), (64, 8)),  # 107 and 98
+        (Problem(1, 64, n_kv=6992, batch=45, heads=42, kv_heads=6), (16, 11), (64, 4)),
+    ],
+)
+def test_uneven_sms_and_small_tiles_slow_a_long_cache(problem, slower, faster):
+    """Each pair was timed on an H100, and neither is fitted."""
+    slow, fast = (plan(problem, H100, "decode", Tiles(1, *cut)) for cut in (slower, faster))
+    assert cost(plan(problem, H100)).predicted_us <= cost(fast).predicted_us
+    assert cost(fast).predicted_us < cost(slow).predicted_us
