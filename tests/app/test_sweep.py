@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -252,7 +253,9 @@ def test_a_full_disk_leaves_the_old_file_whole(cli, card, tmp_path, monkeypatch)
 def running(words, path, first_file):
     """A sweep in another process, paused once it has saved some rows."""
     command = [sys.executable, CLI, *words.split(), "--out", path]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    # If the tests run as a shell's background job, their children would ignore Ctrl-C.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed) as process:
         while not first_file.exists() and process.poll() is None:
             time.sleep(0.002)
         process.send_signal(signal.SIGSTOP)
