@@ -63,8 +63,7 @@ def _packed(problem: Problem, tiles: Tiles) -> tuple[Tiles, int]:
 def _transposes_first(problem: Problem) -> bool:
     """The tensor cores transpose 16-bit operands as they read them, but not 8-bit ones. A launch of
     its own pays if many rows see each key. Otherwise each work tile transposes what it loads."""
-    pairs = sum(mask.visible_pairs() * heads for mask, heads in problem.domain.head_masks())
-    return pairs > _READERS_OF_A_TRANSPOSED_KEY * problem.domain.keys
+    return problem.domain.visible_pairs() > _READERS_OF_A_TRANSPOSED_KEY * problem.domain.keys
 
 
 def stages(problem: Problem, gpu: Gpu, tiles: Tiles) -> tuple[Launch, ...]:

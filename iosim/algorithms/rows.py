@@ -16,7 +16,7 @@ from iosim.core.problem import Problem
 from iosim.hardware.datasheet import Gpu
 
 _BLOCK = Block(threads=256, registers=32)
-_PARTS_AT_ONCE, _MOST_THREADS = 4, 512  # in parts.cuh and combine.cu
+_PARTS_AT_ONCE, _MOST_THREADS = 4, 512  # in combine.cu
 
 
 def _row_launch(

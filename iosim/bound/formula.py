@@ -82,10 +82,7 @@ def lower_bound(problem: Problem, m: int, sms: int = 1) -> Bound:
 
 def all_products(problem: Problem) -> int:
     """W, over every head and sequence."""
-    return (
-        sum(mask.visible_pairs() * heads for mask, heads in problem.domain.head_masks())
-        * problem.d_v
-    )
+    return problem.domain.visible_pairs() * problem.d_v
 
 
 def proof_depth(problem: Problem) -> int:

@@ -81,6 +81,10 @@ class Domain(NamedTuple):
         each = product(range(sequences), (range(head, head + together) for head in starts))
         return [(self.mask_of(*one), times) for one in each]
 
+    def visible_pairs(self) -> int:
+        """Over all heads and sequences."""
+        return sum([mask.visible_pairs() * heads for mask, heads in self.head_masks()])
+
     def mask_of(self, sequence: int, heads: range) -> Mask:
         """What any of these heads of one sequence sees."""
         mask = self.sequences[sequence if self.is_varlen else 0][0]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from iosim.core.checks import MAX_SIZE
 from iosim.core.launch import Launch, Move, Tensor
 from iosim.core.masks import Mask, ceil_div
-from iosim.perf.visits import Visits, dense_visits, masked_visits, visible_pairs
+from iosim.perf.visits import Visits, dense_visits, masked_visits
 
 
 class TensorTraffic(NamedTuple):
@@ -62,7 +62,7 @@ class LaunchTraffic(NamedTuple):
 
     @property
     def useful_flops(self) -> int:
-        return self.launch.pair_flops * visible_pairs(self.launch.domain)
+        return self.launch.pair_flops * self.launch.domain.visible_pairs()
 
     @property
     def exponentials(self) -> int:

@@ -164,11 +164,6 @@ def _whole_tiles(mask: Mask, tile_q: int, tile_k: int) -> int:
     return rows * columns - holes
 
 
-def visible_pairs(domain: Domain) -> int:
-    """Over all heads and sequences."""
-    return sum([mask.visible_pairs() * heads for mask, heads in domain.head_masks()])
-
-
 def seen_keys(domain: Domain) -> int:
     """The rows of K that any query sees, over all KV heads and sequences."""
     return sum([mask.seen_keys() * heads for mask, heads in domain.head_masks(domain.group)])

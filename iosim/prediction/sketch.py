@@ -34,7 +34,7 @@ from iosim.perf.roofline import (
     run_phases,
 )
 from iosim.perf.traffic import LaunchTraffic, launch_traffic
-from iosim.perf.visits import longest_loop, masked_visits, visible_pairs
+from iosim.perf.visits import longest_loop, masked_visits
 from iosim.perf.waves import Phase, equal_waves, unequal_estimate
 from iosim.prediction.fits import choose_fit, overrides_version
 from iosim.prediction.totals import compulsory_bytes
@@ -96,7 +96,7 @@ class ProblemTotals(NamedTuple):
     def of(cls, problem: Problem, gpu: Gpu, pass_: str) -> ProblemTotals:
         domain = problem.domain
         hbm_us = hbm_time_us(compulsory_bytes(problem, pass_), 0, gpu)
-        return cls(problem, visible_pairs(domain), domain.queries, domain.keys, hbm_us)
+        return cls(problem, domain.visible_pairs(), domain.queries, domain.keys, hbm_us)
 
 
 class Sketch:

@@ -9,7 +9,7 @@ from iosim.core.launch import Tensor
 from iosim.core.problem import Problem
 from iosim.hardware.datasheet import Gpu
 from iosim.perf.traffic import launch_traffic, tensor_traffic
-from iosim.perf.visits import seen_keys, visible_pairs
+from iosim.perf.visits import seen_keys
 
 # GEMMs of an n x n_kv matrix, half with d columns and half with d_v. Forward: QK' and PV.
 # Backward: dQ, dK, dV and dP.
@@ -28,14 +28,14 @@ def useful_flops(problem: Problem) -> int:
         return 2 * gather.pairs() * problem.heads * (problem.d + problem.d_v) + index_flops(problem)
     if problem.linear:
         return recurrence.useful_flops(problem)
-    return USEFUL_GEMMS[problem.pass_] * visible_pairs(problem.domain) * (problem.d + problem.d_v)
+    return USEFUL_GEMMS[problem.pass_] * problem.domain.visible_pairs() * (problem.d + problem.d_v)
 
 
 def index_flops(problem: Problem) -> int:
     """Of an indexer, which scores every visible pair in fp8."""
     if not (problem.index_heads and problem.index_d):
         return 0
-    return 2 * visible_pairs(indexer.domain(problem)) * problem.index_heads * problem.index_d
+    return 2 * indexer.domain(problem).visible_pairs() * problem.index_heads * problem.index_d
 
 
 def flops_at_peak(problem: Problem, gpu: Gpu) -> float:
@@ -68,7 +68,7 @@ def compulsory_bytes(problem: Problem, pass_: str | None = None) -> int:
         return forward + rows * problem.kv_width * problem.kv_element_bytes + choice_bytes(problem)
     forward += seen_keys(domain) * problem.kv_width * problem.kv_element_bytes
     if problem.forms and (added := score_input(problem)):
-        scores = added.elements(domain) if problem.dense_mask else visible_pairs(domain)
+        scores = added.elements(domain) if problem.dense_mask else domain.visible_pairs()
         forward += scores * added.element_bytes
     backward = forward + (domain.queries + domain.keys) * (d + d_v) * output_bytes
     return {"forward": forward, "backward": backward, "both": forward + backward}[pass_]

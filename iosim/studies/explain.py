@@ -6,7 +6,6 @@ from iosim.bound.explain import explain_bound
 from iosim.bound.formula import sm_capacity_elements
 from iosim.core.problem import Problem
 from iosim.perf import traffic
-from iosim.perf.visits import visible_pairs
 from iosim.prediction import totals
 from iosim.prediction.cost import Cost
 from iosim.prediction.time_formulas import explain_time
@@ -119,7 +118,7 @@ def _useful_flops(cost: Cost) -> str:
     if _is_dense(problem):
         names, pairs = "n x n_kv x batch", f"{problem.n:,} x {problem.n_kv:,} x {problem.batch}"
     else:
-        visible, rest = divmod(total := visible_pairs(problem.domain), problem.heads)
+        visible, rest = divmod(total := problem.domain.visible_pairs(), problem.heads)
         names, pairs = "visible pairs", f"{total:,}/{problem.heads}" if rest else f"{visible:,}"
     return (
         f"useful FLOPs = {factor} x {names} x heads x {width} = {factor} x {pairs} x "

@@ -9,7 +9,7 @@ import pytest
 import iosim
 from iosim import BlockMask, InputError, Problem
 from iosim.core.mask_function import read_mask
-from iosim.perf.visits import block_counts, masked_visits, seen_keys, visible_pairs
+from iosim.perf.visits import block_counts, masked_visits, seen_keys
 
 FUNCTIONS = (
     None,
@@ -65,7 +65,7 @@ def test_counts_equal_those_of_every_pair():
         full = (squares == size * size).sum()
         by_kv_head = [seen.reshape(2, -1, seen.shape[2]).any(1).sum() for seen in tables]
         for problem in (given, given.normal()):
-            assert visible_pairs(problem.domain) == sum(seen.sum() for seen in tables), given
+            assert problem.domain.visible_pairs() == sum(seen.sum() for seen in tables), given
             assert seen_keys(problem.domain) == sum(by_kv_head), given
             assert block_counts(problem.domain) == (full, (squares > 0).sum() - full), given
         if given.mask:  # no tile is visited in vain

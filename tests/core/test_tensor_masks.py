@@ -7,7 +7,7 @@ import pytest
 
 import iosim
 from iosim import InputError, Problem
-from iosim.perf.visits import block_counts, visible_pairs
+from iosim.perf.visits import block_counts
 
 torch = pytest.importorskip("torch")
 flex = pytest.importorskip("torch.nn.attention.flex_attention")
@@ -40,7 +40,7 @@ def test_counts_are_those_of_create_block_mask(name):
     pairs = int(flex.create_mask(MASKS[name], 2, 3, 700, 700, device="cpu").sum())
     for given in ({"mask": MASKS[name]}, {"mask": theirs}, {"block_mask": theirs}):
         domain = Problem(**SHAPE, **given).normal().domain
-        assert (block_counts(domain), visible_pairs(domain)) == (blocks, pairs), given
+        assert (block_counts(domain), domain.visible_pairs()) == (blocks, pairs), given
 
 
 def test_only_the_axes_that_it_reads_are_evaluated():
@@ -51,7 +51,7 @@ def test_only_the_axes_that_it_reads_are_evaluated():
 def test_a_block_masks_own_table_counts_beside_its_function():
     counts, columns = torch.tensor([[[1, 1]]]).int(), torch.tensor([[[[1, 0], [0, 1]]]]).int()
     mask = flex.BlockMask.from_kv_blocks(counts, columns, mask_mod=lambda b, h, q, kv: kv % 2 == 0)
-    assert visible_pairs(Problem(256, 64, mask=mask).domain) == 2 * 128 * 64
+    assert Problem(256, 64, mask=mask).domain.visible_pairs() == 2 * 128 * 64
     with pytest.raises(InputError, match="BlockMask for `n=256`"):
         Problem(512, 64, mask=mask)
 

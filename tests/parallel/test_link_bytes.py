@@ -19,7 +19,6 @@ from iosim.parallel.layouts import STRATEGIES, Layout, candidates, divisors, why
 from iosim.parallel.minimum import minimum_link_bytes
 from iosim.parallel.simulator import simulate_layout
 from iosim.parallel.steps import link_bytes, steps_of
-from iosim.perf.visits import visible_pairs
 
 
 @st.composite
@@ -73,16 +72,16 @@ def test_the_blocks_hold_every_visible_pair_once(case):
     pairs = sum(block.pairs * count for call in calls for block, count in call)
     pairs *= problem.heads * layout.sequence_ways
     if layout.kind.splits_keys:  # each GPU is given the largest share
-        assert pairs >= visible_pairs(problem.domain)
+        assert pairs >= problem.domain.visible_pairs()
     else:
-        assert pairs == visible_pairs(problem.domain)
+        assert pairs == problem.domain.visible_pairs()
 
 
 @settings(max_examples=150)
 @given(split_calls())
 def test_repeated_steps_have_the_busiest_gpu_of_each_step(case):
     def most_pairs(step):
-        each = (sum(visible_pairs(call.domain) for call in work.calls) for work in step.works)
+        each = (sum(call.domain.visible_pairs() for call in work.calls) for work in step.works)
         return max(each)
 
     problem, layout = case
@@ -102,8 +101,8 @@ def test_a_few_hops_stand_for_a_long_ring_under_a_window(strategy):
     layout = Layout(strategy, 256)
     blocks, steps = Blocks(problem, layout), steps_of(problem, layout, [255])
     each = [call for hop in range(blocks.hops + 1) for call in blocks.in_ring(255, hop)]
-    exact = sum(visible_pairs(blocks.kernel_problem(call, "forward").domain) for call in each)
-    found = sum(s.repeats * visible_pairs(c.domain) for s in steps for c in s.works[0].calls)
+    exact = sum(blocks.kernel_problem(call, "forward").domain.visible_pairs() for call in each)
+    found = sum(s.repeats * c.domain.visible_pairs() for s in steps for c in s.works[0].calls)
     assert len(steps) < 32 and found == pytest.approx(exact, 0.03)
 
 
