@@ -210,7 +210,7 @@ def _kernel(step: Step, problem: Problem, gpu: Gpu, asked: str | None) -> str:
 
 
 def _dropout_us(problem: Problem, gpu: Gpu) -> float:
-    scores = problem.heads * sum(mask.visible_pairs() * count for mask, count in problem.sequences)
+    scores = problem.domain.visible_pairs()
     exponentials: float = scores * FITTED["dropout_exponentials"]
     exponentials /= 1 if problem.pass_ == "both" else 2
     return exponentials / gpu.calibration.exponentials_per_ns / 1e3
