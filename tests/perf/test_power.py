@@ -66,7 +66,7 @@ def test_a_call_slows_by_itself_as_the_recorded_loops_do():
 def test_a_call_of_many_seconds_runs_at_the_sustained_rate():
     cost = iosim.predict(Problem(2**20, 128, heads=16), "h100")
     assert cost.predicted_us == pytest.approx(cost.sustained_us, rel=0.002)
-    assert cost.predicted_us == pytest.approx(12.52e6, rel=0.025)  # that call, timed on an H100
+    assert cost.predicted_us == pytest.approx(12.52e6, rel=0.02)  # that call, timed on an H100
 
 
 @pytest.mark.parametrize(
